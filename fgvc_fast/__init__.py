@@ -1,0 +1,1 @@
+"""Tell look-alike classes apart from image labels alone."""

@@ -1,0 +1,1 @@
+"""Any source becomes one table, and the table becomes batches."""

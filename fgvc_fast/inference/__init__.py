@@ -1,0 +1,1 @@
+"""The saved-model format and everything that runs one. Nothing here imports fastai."""
