@@ -1,0 +1,91 @@
+"""The pass that reads, hashes and decodes each photo once, and leaves its view in the cache."""
+
+import hashlib
+import math
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+import pandas as pd
+from tqdm import tqdm
+
+from fgvc_fast.data.cache import ViewCache, file_key
+from fgvc_fast.data.images import decode, read_bytes, read_frame
+from fgvc_fast.data.records import Record, recall, remember
+from fgvc_fast.errors import InputError
+
+_CHUNK = 2000  # photos between two writes of the records
+_SAMPLE = 200
+
+
+def choose_side(table: pd.DataFrame, size: int) -> int:
+    """The source view's side: twice `size` where the photos have the pixels, as a multiple of 16."""
+    fitted = table[table.split != "test"]
+    rows = table if fitted.empty else fitted
+    sample = rows.iloc[:: math.ceil(len(rows) / _SAMPLE) or 1]
+    keys = {}
+    for path, trim in zip(sample.path, sample.trim, strict=True):
+        with suppress(InputError):
+            keys[path] = file_key(path, trim)
+    known = recall(list(keys.values()))
+    sides = []
+    for path, key in keys.items():
+        with suppress(InputError):
+            frame = known.get(key) or read_frame(path)
+            sides.append(math.sqrt(frame.width * frame.height))
+    side = min(2 * size, float(np.quantile(sides, 0.75))) if sides else 0
+    return max(64, 16 * math.ceil(side / 16))
+
+
+def verify(table: pd.DataFrame, side: int) -> pd.DataFrame:
+    """`table` with the fields of `Record`, and an `error` column that is empty for a usable photo."""
+    cache = ViewCache(side)
+    cache.begin_run()
+    rows = table.sort_values("split", key=lambda split: split == "test", kind="stable")  # the cache may fill up
+    photos = list(zip(rows.path.tolist(), rows.trim.tolist(), strict=True))
+    results: dict[tuple[str, int], Record | str] = {}
+
+    def key_of(photo: tuple[str, int]) -> str:
+        try:
+            return file_key(*photo)
+        except InputError as error:
+            results[photo] = str(error)
+            return ""
+
+    def inspect(photo: tuple[str, int], key: str) -> Record | str:
+        try:
+            content = read_bytes(photo[0])
+            view, frame = decode(content, side, photo[1])
+        except InputError as error:
+            return str(error)
+        cache.store(key, view)
+        return Record(hashlib.sha256(content).hexdigest(), frame.width, frame.height, frame.orientation)
+
+    distinct = list(dict.fromkeys(photos))
+    with tqdm(total=len(distinct), desc="Checking photos", unit=" photos", delay=2, leave=False, mininterval=1) as bar:
+        # Known photos claim their entries first, so that storing the new ones cannot evict them.
+        new = []
+        for start in range(0, len(distinct), _CHUNK):
+            keys = {photo: key for photo in distinct[start : start + _CHUNK] if (key := key_of(photo))}
+            known = recall(list(keys.values()))
+            for photo, key in keys.items():
+                if key in known:
+                    results[photo] = known[key]
+                    cache.keep(key)
+                else:
+                    new.append((photo, key))
+            bar.update(len(results) - bar.n)
+        with ThreadPoolExecutor(min(16, (os.cpu_count() or 1) + 1)) as pool:
+            for start in range(0, len(new), _CHUNK):
+                chunk, found = new[start : start + _CHUNK], {}
+                for (photo, key), result in zip(chunk, pool.map(lambda job: inspect(*job), chunk), strict=True):
+                    results[photo] = result
+                    if isinstance(result, Record):
+                        found[key] = result
+                    bar.update()
+                remember(found)
+
+    outcomes = (results[photo] for photo in photos)
+    values = [(*outcome, "") if isinstance(outcome, Record) else ("", 0, 0, 1, outcome) for outcome in outcomes]
+    return table.join(pd.DataFrame(values, index=rows.index, columns=[*Record._fields, "error"]))
