@@ -19,3 +19,4 @@ class DataOptions:
     group_col: str | None = option(None, "a column (one animal, one camera) whose rows stay on one side of the split")
     box_cols: str | None = option(None, "four comma-separated columns: left, top, right, bottom; used only to score boxes")
     root: str | None = option(None, "the folder that holds the photos, when it is not the table's own")
+    sheet: str | None = option(None, "the sheet of a workbook, when several hold tables")

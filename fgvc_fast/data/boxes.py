@@ -13,6 +13,8 @@ def upright_boxes(table: pd.DataFrame) -> np.ndarray:
     width, height, trim = (table[[name]].to_numpy(float) for name in ("width", "height", "trim"))
     swapped = orientation >= 5
     boxes[swapped] = boxes[swapped][:, [1, 0, 3, 2]]
+    if not (boxes > 1).any():  # already fractions
+        boxes *= np.hstack([width, height, width, height])
     x, y = boxes[:, 0::2], boxes[:, 1::2]  # N x 2 each: the low edge, then the high one
     x = np.where(np.isin(orientation, (2, 3, 6, 7))[:, None], width - x[:, ::-1], x) / width
     y = np.where(np.isin(orientation, (3, 4, 7, 8))[:, None], height - y[:, ::-1], y) / (height - trim)

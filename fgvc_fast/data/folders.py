@@ -30,20 +30,24 @@ def entries(folder: str | Path) -> list[os.DirEntry[str]]:
     return sorted(kept, key=lambda entry: entry.name)
 
 
-def walk(folder: str | Path, _above: tuple[str, ...] = ()) -> Iterator[str]:
-    """The photos under a folder, lazily and in order. Links are followed, except back to a folder above."""
+def walk(folder: str | Path, *, skip_closed: bool = False, _above: tuple[str, ...] = ()) -> Iterator[str]:
+    """The photos under a folder, lazily and in order. Links are followed, except back to a folder above.
+
+    A folder that may not be opened is an error, unless `skip_closed`.
+    """
     real = os.path.realpath(folder)
-    if real not in _above:
-        for entry in entries(folder):
-            if entry.is_dir():
-                yield from walk(entry.path, (*_above, real))
-            elif is_photo(entry.name):
-                yield entry.path
+    if real in _above or (skip_closed and not os.access(folder, os.R_OK | os.X_OK)):
+        return
+    for entry in entries(folder):
+        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+            yield from walk(entry.path, skip_closed=skip_closed, _above=(*_above, real))
+        elif is_photo(entry.name):
+            yield entry.path
 
 
-def list_photos(folder: str | Path) -> list[str]:
+def list_photos(folder: str | Path, *, skip_closed: bool = False) -> list[str]:
     """All of `walk`, within the row limit."""
-    paths = list(islice(walk(folder), MAX_ROWS + 1))
+    paths = list(islice(walk(folder, skip_closed=skip_closed), MAX_ROWS + 1))
     if len(paths) > MAX_ROWS:
         raise InputError(f"{folder} holds more than {MAX_ROWS:,} photos, which is the limit. Use a part of it.")
     return paths

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fgvc_fast.data.boxes import upright_boxes
-from fgvc_fast.data.problems import Problem, across_splits, named, rare_classes, two_labels
+from fgvc_fast.data.problems import Problem, across_splits, doubtful_labels, named, rare_classes, two_labels
 from fgvc_fast.data.rows import BOX, SPLITS
 from fgvc_fast.data.sources import Data, read_source
 from fgvc_fast.data.split import choose_valid
@@ -103,7 +103,7 @@ def prepare(
     lost = table[BOX].notna().any(axis=1) & np.isnan(boxes[:, 0])
     problems += named(table[lost], "its box is incomplete, empty or outside the photo, and is not used")
     table[BOX] = boxes
-    problems += two_labels(table)
+    problems += two_labels(table) + doubtful_labels(table)
 
     if splits is None:
         problems += across_splits(table) + rare_classes(table)

@@ -1,7 +1,9 @@
 """What can be wrong with a table of usable photos, each finding named by file or row."""
 
+import re
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
 
@@ -64,6 +66,19 @@ def rare_classes(table: pd.DataFrame) -> list[Problem]:
     return [
         *named(single, "class '" + single.label + "' has only one photo: it is trained on, but not validated"),
         *named(unseen, "class '" + unseen.label + "' has no training photo: " + fates.astype(str)),
+    ]
+
+
+def doubtful_labels(table: pd.DataFrame) -> list[Problem]:
+    """Labels that look like a list of other labels, or differ from another only in letter case."""
+    firsts = table.drop_duplicates("label")
+    labels = set(firsts.label)
+    words = firsts.label.map(re.compile(r"[ ,;|]+").split)
+    lists = firsts[np.array([len(parts) > 1 and labels.issuperset(parts) for parts in words], bool)]
+    twins = _beside_first(firsts.assign(folded=firsts.label.str.casefold()), "folded")
+    return [
+        *named(lists, "'" + lists.label + "' looks like several labels, and is taken as one class of its own"),
+        *named(twins, "'" + twins.label + "' and '" + twins.label_first + "' are taken as two classes"),
     ]
 
 

@@ -1,24 +1,32 @@
 """Any source (a folder, a table, a DataFrame, a benchmark's layout or its name) becomes one table."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import pandas as pd
 
-from fgvc_fast.data.folders import read_folder, walk
+from fgvc_fast.data.catalog import read_catalog
+from fgvc_fast.data.download import fetch
+from fgvc_fast.data.folders import entries, is_photo, read_folder, walk
 from fgvc_fast.data.layouts import read_layout
-from fgvc_fast.data.rows import make_table
+from fgvc_fast.data.spreadsheets import TABLE_SUFFIXES
+from fgvc_fast.data.tables import read_paths, read_table
+from fgvc_fast.errors import InputError
 from fgvc_fast.options import DataOptions
 
-TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".xlsx"})
-Data = str | Path | pd.DataFrame
+__all__ = ["TABLE_SUFFIXES", "Data", "Source", "photo_paths", "read_source"]
+
+Data: TypeAlias = str | Path | pd.DataFrame
+_USUAL_TABLE = re.compile(r"(train(ing)?[ _-]?(set|labels)?|labels|metadata|annotations)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Source:
-    """A source as read, before any photo is opened."""
+    """A source as read, before any photo is opened. `table` is laid out by `rows.make_table`."""
 
     name: str
     folder: Path | None
@@ -26,19 +34,70 @@ class Source:
 
 
 def read_source(data: Data, options: DataOptions) -> Source:
-    """Read a source of labelled photos."""
+    """Read a source of labelled photos. A name from `datasets.csv` is downloaded, unless a local path has that name."""
     if isinstance(data, pd.DataFrame):
-        return Source("table", None, make_table(map(os.path.abspath, data.iloc[:, 0]), data.iloc[:, 1].astype(str)))
-    path = Path(os.path.abspath(data))
+        return Source("table", None, read_table(data, options))
+    path = _path(data)
+    if not os.path.exists(path):
+        catalog = read_catalog().set_index("name")
+        if not isinstance(data, str) or (name := data.lower()) not in catalog.index:
+            raise InputError(f"{data} does not exist. Give a folder, a table or one of: {', '.join(catalog.index)}.")
+        path = fetch(name, catalog.url[name].split(), catalog.checksum[name].split())
     if path.is_dir():
-        table = read_layout(path)
-        return Source(path.name, path, read_folder(path) if table is None else table)
-    cells = pd.read_csv(path, dtype=str, keep_default_na=False)
-    return Source(path.stem, None, make_table((str(path.parent / p) for p in cells.iloc[:, 0]), cells.iloc[:, 1]))
+        return Source(path.name, path, _read_any_folder(path, options))
+    name = path.parent.name if _USUAL_TABLE.fullmatch(path.stem) else ""
+    return Source(name or path.stem, None, read_table(_table_file(path), options))
 
 
 def photo_paths(data: Data, options: DataOptions) -> Iterator[str]:
-    """The photos of a folder or a table."""
-    if isinstance(data, pd.DataFrame) or not os.path.isdir(data):
-        return iter(read_source(data, options).table.path)
-    return walk(data)
+    """The photos of a folder, or of a table that needs no labels. A path that leads nowhere is yielded all the same."""
+    if isinstance(data, pd.DataFrame):
+        yield from read_paths(data, options)
+    elif os.path.isdir(path := _path(data)):
+        yield from walk(os.path.expanduser(data))
+    elif is_photo(path.name):
+        yield str(data)
+    else:
+        yield from read_paths(_table_file(path), options)
+
+
+def _path(data: str | Path) -> Path:
+    if not isinstance(data, str | os.PathLike) or data == "":
+        raise InputError(f"The data must be a path, a DataFrame or the name of a data set, not {data!r:.60}.")
+    return Path(os.path.abspath(os.path.expanduser(data)))
+
+
+def _table_file(path: Path) -> Path:
+    if path.suffix.lower() not in TABLE_SUFFIXES:
+        raise InputError(
+            f"{path} is not a folder or a CSV, TSV, txt or xlsx table. "
+            "Unpack an archive first; save any other table as xlsx or CSV."
+        )
+    return path
+
+
+def _read_any_folder(folder: Path, options: DataOptions) -> pd.DataFrame:
+    """A benchmark's layout, else class folders, else the table that lies in the folder."""
+    table = None
+    if options == DataOptions():
+        table = read_layout(folder)
+        if table is not None:
+            return table
+        table = read_folder(folder)
+        if table.label[table.label != ""].nunique() > 1:
+            return table
+    files = [Path(entry) for entry in entries(folder) if Path(entry).suffix.lower() in TABLE_SUFFIXES]
+    files = [f for f in files if _USUAL_TABLE.fullmatch(f.stem)] or [f for f in files if f.suffix.lower() != ".txt"]
+    if len(files) == 1:
+        return read_table(files[0], options)
+    if files:
+        raise InputError(f"{folder} holds the tables {', '.join(file.name for file in files)}. Give the path of one.")
+    if table is None:
+        given = next(name for name, value in vars(options).items() if value is not None)
+        raise InputError(
+            f"--{given.replace('_', '-')} ({given}=) is for a table, and {folder} is a folder without one."
+        )
+    if (table.label == "").all():
+        found = "no photos" if table.empty else "photos but no labels"
+        raise InputError(f"{folder} holds {found}. Put each class's photos in a subfolder, or give a table of labels.")
+    return table
