@@ -11,6 +11,7 @@ from fgvc_fast.errors import InputError
 from fgvc_fast.options import DataOptions
 
 _LABEL = re.compile(r"(labels?|class(es)?|category|species|breed|variety|variant|target|scientificname)(id|name)?")
+_ASIDE = re.compile(r"(note|remark|comment)s?|date|time|timestamp|width|height|url|licen[cs]e|photographer")
 _CORNERS = ("x0 y0 x1 y1", "x1 y1 x2 y2", "xmin ymin xmax ymax", "left top right bottom")
 _CORNER_AND_SIZE = ("x y w h", "x y width height", "left top width height")
 _FLAG = re.compile(r"is(train|valid|val|test)(?:ing|ation)?(?:image|img)?")
@@ -24,7 +25,9 @@ class Columns:
     def __init__(self, sheet: Sheet, path: int, options: DataOptions) -> None:
         self._sheet, self._rows = sheet, sheet.rows
         self._words = [word(name) for name in sheet.names]
-        self._free = [c for c in sheet.rows if c != path and (sheet.rows[c] != "").any()]
+        self._free = [
+            c for c in sheet.rows if c != path and (_LABEL.fullmatch(self._words[c]) or (sheet.rows[c] != "").any())
+        ]
         self._label = self._given(options.label_col, "label_col")
         split = self._given(options.split_col, "split_col")
         group = self._given(options.group_col, "group_col")
@@ -32,7 +35,7 @@ class Columns:
         if self._label is None:
             self._free = [c for c in self._free if not self._is_row_number(c)]
         self.splits = self._read_splits(self._find_split() if split is None else split)
-        if group is None:
+        if group is None and (self._label is not None or len(self._free) > 1):  # a lone "group" holds the labels
             group = self._take([c for c in self._free if self._words[c] in ("group", "groupid")])
         self.groups = "" if group is None else self._rows[group].map(clean)
         self.labels = self._read_labels()
@@ -43,8 +46,7 @@ class Columns:
         return column
 
     def _take(self, columns: list[int]) -> int | None:
-        """The first of `columns`, unless the labels would have no column left."""
-        if not columns or (self._label is None and len(self._free) == 1):
+        if not columns:
             return None
         self._free.remove(columns[0])
         return columns[0]
@@ -101,15 +103,16 @@ class Columns:
         else:
             return np.nan
         self._free = [c for c in self._free if c not in columns]
-        boxes = np.stack([self._numbers(column) for column in columns], axis=1)
+        commas = any(self._rows[column].str.contains(",").any() for column in columns)
+        boxes = np.stack([self._numbers(column, commas) for column in columns], axis=1)
         if sized:
             boxes[:, 2:] += boxes[:, :2]
         return boxes
 
-    def _numbers(self, column: int) -> np.ndarray:
+    def _numbers(self, column: int, commas: bool) -> np.ndarray:
         text = self._rows[column]
         numbers = pd.to_numeric(text.str.replace(",", "."), errors="coerce")
-        doubtful = text.str.fullmatch(r"[1-9]\d?,\d{3}")  # a thousands separator, or three decimals
+        doubtful = commas & text.str.fullmatch(r"[1-9]\d?[,.]\d{3}")  # a thousands separator, or three decimals
         wrong = doubtful | (~np.isfinite(numbers) & ~text.str.lower().isin(_NO_NUMBER))
         self._wrong(column, wrong, "A box needs plain numbers, such as 1250 or 12.5.")
         return numbers.to_numpy(float)
@@ -120,7 +123,7 @@ class Columns:
         for columns in (
             [c for c in self._free if self._words[c] == "label"],
             [c for c in self._free if _LABEL.fullmatch(self._words[c])],
-            self._free,
+            [c for c in self._free if not _ASIDE.fullmatch(self._words[c])],
         ):
             if len(columns) == 1:
                 return self._rows[columns[0]]
@@ -135,5 +138,5 @@ class Columns:
                         "or name a column of labels with --label-col (label_col=)."
                     )
                 return hot.idxmax(axis=1).map(self._sheet.names.__getitem__).where(marks == 1, "")
-        trouble = "more than one column that could hold the labels" if self._free else "no column of labels"
+        trouble = "more than one column that could hold the labels" if self._free[1:] else "no column of labels"
         raise self._sheet.ask(f"has {trouble}", "label_col")

@@ -6,10 +6,10 @@ A photo that is missing must never be replaced by a namesake, so the rows that n
 import os
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import takewhile
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from fgvc_fast.data.folders import is_photo, list_photos
 from fgvc_fast.data.rows import split_named
@@ -17,6 +17,7 @@ from fgvc_fast.errors import InputError
 
 Index = dict[str, list[str]]  # a folded file name, with or without its extension -> paths
 Place = tuple[str, str, str]  # what a row says of its folder: the folder as written, a label, a split
+Places = dict[Place, dict[int, list[str]]]  # the rows of each place, with the files that have their names
 
 
 def _fold(name: str) -> str:
@@ -63,48 +64,49 @@ class Finder:
             return paths
 
         # Where a folder's other photos are in place, a lost one can only be there, spelt differently.
-        settled = {os.path.dirname(path) for row, path in enumerate(paths) if row not in lost}
+        settled = {os.path.dirname(path) for row, path in enumerate(paths) if path and row not in lost}
         nearby: dict[str, Index] = {}
-        elsewhere = []
+        places: Places = defaultdict(dict)
         for row in sorted(lost):
-            folder, name = os.path.split(paths[row])
+            written, _, name = cells[row].rpartition("/")
+            folder = os.path.dirname(paths[row])
             if folder not in settled:
-                elsewhere.append(row)
+                places[written, "", ""][row] = self._all.get(_fold(name), [])
                 continue
             if folder not in nearby:
                 nearby[folder] = _index([os.path.join(folder, n) for n in sorted(os.listdir(folder)) if is_photo(n)])
             paths[row] = _only(cells[row], nearby[folder].get(_fold(name), [])) or paths[row]
-
-        taken = set(paths)
-        places: dict[Place, dict[int, list[str]]] = defaultdict(dict)
-        for row in elsewhere:
-            folder, _, name = cells[row].rpartition("/")
-            places[folder, "", ""][row] = self._all.get(_fold(name), [])
         if any(len(found) > 1 for rows in places.values() for found in rows.values()):
             places = _by_label_and_split(places, labels, splits)
-        claims: dict[str, dict[Place, tuple[tuple[int, ...], list[int]]]] = defaultdict(dict)
-        for place, rows in places.items():
-            fit, narrowed = _narrow(place, rows, self._root)
-            for row, found in narrowed.items():
-                if (path := _only(cells[row], found)) and path not in taken:
-                    claims[path].setdefault(place, (fit, []))[1].append(row)
-        # A file that rows from several places claim goes to the place that fits it best, or to none.
-        for path, rivals in claims.items():
-            best = max(fit for fit, _ in rivals.values())
-            winners = [claimants for fit, claimants in rivals.values() if fit == best]
-            for row in winners[0] if len(winners) == 1 else ():
-                paths[row] = path
+        for row, found in _allot(places, self._root, set(paths), anchored=bool(settled)):
+            paths[row] = _only(cells[row], found) or paths[row]
         return paths
 
 
-def _by_label_and_split(
-    places: dict[Place, dict[int, list[str]]], labels: list[str], splits: list[str]
-) -> dict[Place, dict[int, list[str]]]:
+def _allot(places: Places, root: Path, taken: set[str], *, anchored: bool) -> Iterator[tuple[int, list[str]]]:
+    """Each row's remaining candidates. A file that several places claim goes to the one that fits best, or to none.
+
+    `anchored` says that other rows' paths work as written, so that a relative folder found nowhere is really gone.
+    """
+    narrowed = {place: _narrow(place, rows, root) for place, rows in places.items()}
+    claims = defaultdict(list)
+    for fit, rows in narrowed.values():
+        for path in {path for found in rows.values() for path in found}:
+            claims[path].append(fit)
+    for (written, _, _), (fit, rows) in narrowed.items():
+        if anchored and written and not PureWindowsPath(written).anchor and fit[:1] == (0,):
+            continue
+        for row, found in rows.items():
+            if any(path not in taken and sum(rival >= fit for rival in claims[path]) == 1 for path in found):
+                yield row, found
+
+
+def _by_label_and_split(places: Places, labels: list[str], splits: list[str]) -> Places:
     """Regroup the rows by those of their labels and splits that are also the names of folders."""
     folders = {os.path.dirname(path) for rows in places.values() for found in rows.values() for path in found}
     names = {part for folder in folders for part in _parts(folder)}
     split_names = set(map(split_named, names))
-    regrouped: dict[Place, dict[int, list[str]]] = defaultdict(dict)
+    regrouped: Places = defaultdict(dict)
     for (folder, _, _), rows in places.items():
         for row, found in rows.items():
             label, split = _fold(labels[row]), splits[row]

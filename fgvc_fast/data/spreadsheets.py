@@ -62,7 +62,8 @@ def _grid(rows: Iterable[tuple[int, list[str]]]) -> pd.DataFrame:
         cells = tuple(map(str.strip, row))
         if any(cells):
             kept[number] = cells
-    return pd.DataFrame(list(kept.values()), index=list(kept), dtype=str)
+    padded = [cells + (None,) * (width - len(cells)) for cells in kept.values()]
+    return pd.DataFrame(padded, index=list(kept), dtype=str)
 
 
 def _read_text(content: bytes) -> pd.DataFrame:

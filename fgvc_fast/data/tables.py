@@ -9,6 +9,7 @@ import pandas as pd
 
 from fgvc_fast.data.columns import Columns
 from fgvc_fast.data.finder import Finder
+from fgvc_fast.data.folders import is_photo
 from fgvc_fast.data.headers import Sheet, locate
 from fgvc_fast.data.rows import make_table, split_named
 from fgvc_fast.data.spreadsheets import frame_cells, read_cells
@@ -23,9 +24,12 @@ def read_table(data: Path | pd.DataFrame, options: DataOptions) -> pd.DataFrame:
         labels = columns.labels.tolist()
         splits = _split_hints(data, sheet) if isinstance(columns.splits, str) else columns.splits.tolist()
         paths = finder.find(sheet.rows[path].tolist(), labels, splits)
-    return make_table(
+    table = make_table(
         paths, labels, split=columns.splits, group=columns.groups, boxes=columns.boxes, row=sheet.rows.index
     )
+    unlabelled = table.path[table.label == ""]
+    remarks = [row for row, path in unlabelled.items() if not (is_photo(path) or os.path.isfile(path))]
+    return table.drop(remarks).reset_index(drop=True)  # totals, units and footnotes: neither a photo nor a label
 
 
 def read_paths(data: Path | pd.DataFrame, options: DataOptions) -> list[str]:
