@@ -8,6 +8,7 @@ import hashlib
 import os
 import shutil
 import struct
+import threading
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -59,6 +60,7 @@ class ViewCache:
         self.side = side
         self._folder = cache_folder() / "views"
         self._bound = _bound()
+        self._turn = threading.Lock()  # threads queue here, because waiting for a file lock means polling
         self._full_in_run: int | None = None
 
     def __reduce__(self) -> tuple[type, tuple[int]]:
@@ -121,7 +123,7 @@ class ViewCache:
         run = (self._folder / "run").stat().st_mtime_ns
         if run == self._full_in_run:
             return False
-        with FileLock(self._folder / "lock", timeout=60):
+        with self._turn, FileLock(self._folder / "lock").acquire(timeout=60, poll_interval=0.002):
             (self._folder / "used").touch()
             with open(self._folder / "used", "rb+") as ledger:
                 total = ledger.read(8)
