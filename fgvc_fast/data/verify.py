@@ -8,12 +8,12 @@ from contextlib import suppress
 
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
 
 from fgvc_fast.data.cache import ViewCache, file_key
 from fgvc_fast.data.images import decode, read_bytes, read_frame
 from fgvc_fast.data.records import Record, recall, remember
 from fgvc_fast.errors import InputError
+from fgvc_fast.progress import progress
 
 _CHUNK = 2000  # photos between two writes of the records
 _SAMPLE = 200
@@ -63,7 +63,7 @@ def verify(table: pd.DataFrame, side: int) -> pd.DataFrame:
         return Record(hashlib.sha256(content).hexdigest(), frame.width, frame.height, frame.orientation)
 
     distinct = list(dict.fromkeys(photos))
-    with tqdm(total=len(distinct), desc="Checking photos", unit=" photos", delay=2, leave=False, mininterval=1) as bar:
+    with progress("Checking photos", len(distinct)) as bar:
         # Known photos claim their entries first, so that storing the new ones cannot evict them.
         new = []
         for start in range(0, len(distinct), _CHUNK):
