@@ -1,1 +1,40 @@
-"""Tell look-alike classes apart from image labels alone."""
+"""Tell look-alike classes apart from image labels alone.
+
+The names here resolve on first use, so that importing the package costs nothing and `load` never imports fastai.
+"""
+
+import importlib
+import warnings
+from typing import Any
+
+_HOMES = {
+    "fine_tune": "learner",
+    "fgvc_learner": "learner",
+    "image_loaders": "learner",
+    "FgvcLearner": "learner",
+    "ObjectCrop": "callbacks.crops",
+    "PartCrops": "callbacks.crops",
+    "load": "inference.model",
+    "Model": "inference.model",
+    "evaluate": "inference.evaluate",
+    "export_onnx": "inference.onnx",
+    "Report": "report.page",
+    "make_demo_data": "data.synthetic",
+    "Recipe": "recipes",
+    "PRESETS": "recipes",
+    "InputError": "errors",
+}
+__all__ = list(_HOMES)
+
+# Importing fastai raises this, and a user can do nothing about it.
+warnings.filterwarnings("ignore", r"`torch\.jit\.script` is deprecated")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The fastai callbacks: the crops, the losses, the schedule and the safeguards."""

@@ -1,0 +1,47 @@
+"""Training the localiser without box labels."""
+
+import copy
+from typing import Any
+
+from fastai.callback.core import Callback
+from torch import Tensor
+
+from fgvc_fast.callbacks.crops import PartCrops
+from fgvc_fast.nn.graphs import Replayed
+
+# Only the localiser's own weights get this gradient, so the weight matters under SGD and not under Adam.
+LOSS_WEIGHT = 2
+
+
+class HoldLocaliser(Callback):
+    """Teaches CAOLM to keep finding what a frozen copy of the network, taken when the fit began, finds.
+
+    A backbone that learns classes drifts to the parts that tell them apart, and boxes drawn from it shrink. The copy
+    costs one raw-view pass without gradients, and is dropped when the fit ends.
+    """
+
+    order, run_valid = PartCrops.order + 1, False
+    teacher: Any = None
+    _teach: Any = None
+
+    def copy_network(self) -> None:
+        """Take the network as it is now for the teacher."""
+        self.teacher = teacher = copy.deepcopy(self.network).requires_grad_(False).eval()
+        teacher.backbone.quick = True
+
+        def teach(source: Tensor) -> list[Tensor]:
+            return [teacher.localiser.lesson(teacher(source).raw)]
+
+        self._teach = Replayed(teach) if self.compute.graphs else teach
+
+    def before_train(self) -> None:
+        if self.teacher is None:
+            self.copy_network()
+
+    def after_pred(self) -> None:
+        if self.views.scores is not None:
+            (lesson,) = self._teach(self.views.source)
+            self.views.penalties["localiser"] = LOSS_WEIGHT * self.network.localiser.loss(self.views.scores, lesson)
+
+    def after_fit(self) -> None:
+        self.teacher = self._teach = None

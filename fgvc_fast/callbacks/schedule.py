@@ -1,0 +1,72 @@
+"""The schedule of `fine_tune`: everything about a step follows from its number, so a run can resume anywhere."""
+
+import math
+from dataclasses import dataclass
+
+from fastai.callback.core import Callback, TrainEvalCallback
+
+from fgvc_fast.recipes import Recipe
+
+WARM_UP_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Fixed once, before the first step, and saved."""
+
+    batch_size: int
+    steps_per_epoch: int
+    steps: int
+
+    @property
+    def epochs(self) -> int:
+        """The last one may be cut short by a time budget."""
+        return math.ceil(self.steps / self.steps_per_epoch)
+
+
+def rate_at(schedule: str, progress: float) -> float:
+    """The learning rate as a share of its peak, `progress` of the way through."""
+    if schedule == "step":
+        return 1 if progress < 0.75 else 0.1
+    if progress < WARM_UP_SHARE:
+        return progress / WARM_UP_SHARE
+    return (1 + math.cos(math.pi * (progress - WARM_UP_SHARE) / (1 - WARM_UP_SHARE))) / 2
+
+
+class Schedule(Callback):
+    """Runs the plan's steps from `done` on: sets each one's rate, and each epoch's order and augmentation."""
+
+    order, run_valid = TrainEvalCallback.order + 1, False
+
+    def __init__(self, plan: Plan, recipe: Recipe, done: int = 0) -> None:
+        self.plan, self.shape, self.peak, self.done = plan, recipe.schedule, recipe.lr, done
+
+    def before_fit(self) -> None:
+        self.learn.first_epoch = self.done // self.plan.steps_per_epoch
+
+    def before_epoch(self) -> None:
+        first = self.epoch * self.plan.steps_per_epoch
+        self.dls.train.dataset.epoch = self.epoch
+        self.dls.train.window = slice(self.done - first, self.plan.steps - first)
+
+    def before_batch(self) -> None:
+        self.learn.pct_train = (self.done + 0.5) / self.plan.steps
+        self.opt.set_hyper("lr", self.peak * rate_at(self.shape, self.pct_train))
+
+    def after_batch(self) -> None:
+        self.done += 1
+
+    def after_fit(self) -> None:
+        self.learn.first_epoch, self.dls.train.window = 0, slice(None)
+
+
+class KeepHistory(Callback):
+    """Adds each epoch's row to `learn.history`, which is saved with the model."""
+
+    order = 55  # after the Recorder
+
+    def after_epoch(self) -> None:
+        names, values = self.recorder.metric_names[1:], self.final_record
+        if self.fitting and len(values) > 1:
+            row = {name: None if value is None else float(value) for name, value in zip(names, values, strict=False)}
+            self.history.append({"epoch": len(self.history), **row})

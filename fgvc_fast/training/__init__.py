@@ -1,0 +1,1 @@
+"""The stages of `fine_tune`, each a function of a learner."""

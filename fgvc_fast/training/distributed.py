@@ -1,0 +1,72 @@
+"""Several processes under `torchrun` or `accelerate launch`. With one process all of this does nothing."""
+
+import atexit
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from fastai.callback.core import Callback
+from torch.nn.parallel import DistributedDataParallel
+
+from fgvc_fast.callbacks.branches import BranchLosses
+from fgvc_fast.nn.precision import choose_device
+
+Value = TypeVar("Value")
+
+
+def rank_and_count() -> tuple[int, int]:
+    """This process's number, and how many there are."""
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def join(device_name: str | None) -> torch.device:
+    """This process's device, after joining the others if a launcher started several."""
+    device, several = choose_device(device_name), rank_and_count()[1] > 1
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) if several else device.index or 0)
+        torch.cuda.set_device(device)
+    if several and not dist.is_initialized():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
+        atexit.register(dist.destroy_process_group)
+    return device
+
+
+def agreed(value: Value) -> Value:
+    """The first process's `value`, once every process has got this far."""
+    box = [value]
+    if dist.is_initialized():
+        dist.broadcast_object_list(box)
+        dist.barrier()
+    return box[0]
+
+
+class _MeanLoss(Callback):
+    """Averages the reported loss, so that every process stops, or goes on, at the same step."""
+
+    order, run_valid = BranchLosses.order + 0.5, False
+
+    def after_loss(self) -> None:
+        dist.all_reduce(self.loss)
+        self.learn.loss = self.loss / dist.get_world_size()
+
+
+@contextmanager
+def parallel(learn: Any) -> Iterator[None]:
+    """Train under DDP.
+
+    The raw pass goes through the wrapper, which arms the gradient averaging; the crops' passes share its weights
+    and its one backward pass, so their gradients are averaged with it.
+    """
+    network = learn.model
+    learn.model = DistributedDataParallel(network, broadcast_buffers=False)
+    try:
+        with learn.added_cbs(_MeanLoss()):
+            yield
+    finally:
+        learn.model = network
+    for buffer in network.state_dict().values():
+        dist.broadcast(buffer, 0)  # BatchNorm statistics are each process's own until now

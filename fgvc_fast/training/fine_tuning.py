@@ -1,0 +1,128 @@
+"""`fine_tune` from end to end: resume or begin, plan, frozen stage, steps, save."""
+
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from fastai.callback.core import Callback
+
+from fgvc_fast.callbacks.checkpoint import Checkpoint, Restore
+from fgvc_fast.callbacks.schedule import Plan, Schedule
+from fgvc_fast.errors import DivergedError
+from fgvc_fast.inference.format import read, write
+from fgvc_fast.options import RunOptions
+from fgvc_fast.progress import is_first_process, say
+from fgvc_fast.training.distributed import agreed
+from fgvc_fast.training.passes import calibrate, fit_classifiers, fit_readout
+from fgvc_fast.training.planning import duration, fit_batch_to_memory, make_plan
+from fgvc_fast.training.run_folder import PROBLEMS, RunFolder, choose_folder, identify
+from fgvc_fast.training.saving import DESCRIBED_PHOTOS, check_rebuildable, to_saved
+
+PROBLEMS_SHOWN = 20
+
+
+def run_fine_tuning(learn: Any, options: RunOptions, cbs: list[Callback], began: float) -> None:
+    """Train `learn` by its recipe. With `options.out`, checkpoint there, resume from there and save there."""
+    recipe, photos = learn.recipe, learn.dls.photos
+    run = checkpoint = None
+    if options.out:
+        check_rebuildable(learn)
+        run = RunFolder(choose_folder(options.out, photos), identify(learn, recipe, options.minutes))
+        learn.run_folder = run.folder
+        if options.overwrite and is_first_process():
+            run.clear()
+        agreed(None)
+        if run.finished():
+            return _reopen(learn, run)
+        checkpoint = run.read_checkpoint()
+        agreed(None)
+        if is_first_process():
+            run.list_problems(photos)
+    _announce(learn, run.folder if run else None)
+
+    fixed, done = (Plan(**checkpoint["plan"]), checkpoint["done"]) if checkpoint else (None, 0)
+    if fixed:
+        learn.dls.set_batch_size(fixed.batch_size)
+    else:
+        fit_readout(learn)
+    learn.freeze_to(recipe.frozen_groups)
+    if recipe.epochs and not fixed:
+        fit_batch_to_memory(learn)
+    frozen_stage = not checkpoint and (not recipe.epochs or (recipe.warm_start and not learn.classifier_fitted))
+    # Later probes read layers that are still random, which serves only a run without steps.
+    probes = learn.network.probes(learn.crops)[: 1 if recipe.epochs else None] if frozen_stage else []
+    passed = learn.dls.train.n * len(probes)
+    passed += min(learn.dls.train.n, DESCRIBED_PHOTOS) * bool(run and recipe.epochs)
+
+    frozen, stop = None, None
+    with learn.replaying() if recipe.epochs else nullcontext():
+        left = options.minutes and options.minutes * 60 - (time.monotonic() - began)
+        plan, seconds = make_plan(learn, recipe.epochs, passed, left, fixed, done)
+        _announce_plan(plan, done, seconds, learn.dls.device)
+        if probes:
+            frozen = fit_classifiers(learn, probes)
+        learn.record_fitting(tuned=bool(plan.steps))
+        if plan.steps:
+            frozen, cbs = None, [Schedule(plan, recipe, done), *cbs, *([Restore(checkpoint)] if checkpoint else [])]
+            if run and is_first_process():
+                cbs.append(Checkpoint(run.checkpoint, run.identity, options.checkpoint_seconds, began))
+            del checkpoint
+            torch.manual_seed(recipe.seed)
+            try:
+                learn.run_epochs(plan.epochs, lr=recipe.lr, cbs=cbs, reset_opt=True)
+            except (KeyboardInterrupt, DivergedError) as error:
+                stop = error
+    _finish(learn, run, frozen, stop)
+
+
+def _finish(learn: Any, run: RunFolder | None, frozen: Any, stop: BaseException | None) -> None:
+    learn.interrupted = isinstance(stop, KeyboardInterrupt)
+    if learn.interrupted:
+        say("Interrupted. Keeping the model as it is now; the same call resumes from the last checkpoint.")
+    if run and is_first_process():
+        about = {"identity": run.identity, "finished": stop is None}
+        write(to_saved(learn, frozen=frozen, most_photos=100 if stop else DESCRIBED_PHOTOS, run=about), run.folder)
+        if stop is None:
+            run.checkpoint.unlink(missing_ok=True)
+        say(f"Saved the model in {run.folder}.")
+    else:
+        calibrate(learn)
+    if isinstance(stop, DivergedError):
+        raise stop
+    if stop is None:
+        agreed(None)
+
+
+def _reopen(learn: Any, run: RunFolder) -> None:
+    saved = read(run.folder)
+    learn.network.load_state_dict(saved.predictor.network.state_dict())
+    learn.record_fitting(tuned=bool(saved.recipe.epochs))
+    learn.history = saved.history
+    if is_first_process():
+        run.checkpoint.unlink(missing_ok=True)
+    say(f"{run.folder} already holds this run, finished; using its model. --overwrite (overwrite=True) starts again.")
+
+
+def _announce(learn: Any, folder: Path | None) -> None:
+    photos, device = learn.dls.photos, learn.dls.device
+    say(f"Data: {photos.summary()}.")
+    for problem in photos.problems[:PROBLEMS_SHOWN]:
+        say(f"  {problem}")
+    if len(photos.problems) > PROBLEMS_SHOWN:
+        where = folder / PROBLEMS if folder else "`fgvc check`"
+        say(f"  and {len(photos.problems) - PROBLEMS_SHOWN:,} more, in {where}")
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
+    say(f"Device: {device} ({name}). Backbone: {learn.recipe.backbone}.")
+
+
+def _announce_plan(plan: Plan, done: int, seconds: float, device: torch.device) -> None:
+    work = (
+        f"{plan.steps:,} steps of {plan.batch_size} photos in {plan.epochs} epochs"
+        if plan.steps
+        else "the frozen stage only"
+    )
+    say(f"Plan: {work}{f', resuming at step {done:,}' if done else ''}; about {duration(seconds)}.")
+    if plan.steps and device.type == "cpu":
+        say("On a CPU, --preset fast --epochs 0 gives a useful model far sooner.")

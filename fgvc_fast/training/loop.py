@@ -1,0 +1,149 @@
+"""fastai's Learner, fitted to these networks."""
+
+import pickle
+import tempfile
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from fastai.callback.core import CancelEpochException, CancelFitException
+from fastai.callback.fp16 import MixedPrecision
+from fastai.callback.progress import ProgressCallback
+from fastai.callback.schedule import LRFinder
+from fastai.learner import Learner
+from fastai.torch_core import get_model
+from fastcore.foundation import L
+
+from fgvc_fast.callbacks.branches import ClassLoss
+from fgvc_fast.callbacks.crops import ObjectCrop
+from fgvc_fast.data.loaders import PhotoLoaders
+from fgvc_fast.errors import InputError
+from fgvc_fast.files import replacing
+from fgvc_fast.nn.graphs import replayed_training
+from fgvc_fast.nn.network import Network
+from fgvc_fast.nn.precision import half_type
+from fgvc_fast.options import ComputeOptions
+from fgvc_fast.progress import is_first_process, is_watched, say_row
+from fgvc_fast.recipes import Recipe
+from fgvc_fast.training.distributed import parallel
+from fgvc_fast.training.optimizer import DepthOptimizer, rate_shares, split_by_depth
+from fgvc_fast.training.passes import calibrate, fit_readout
+
+
+class NetworkLearner(Learner):
+    """Gives every kind of fit the fast paths, and a calibration at its end."""
+
+    fitting = False  # inside a fit, its validation included
+    tuned = False  # gradient steps have been taken
+    classifier_fitted = False
+    first_epoch = 0
+    views = None
+
+    def __init__(
+        self, dls: PhotoLoaders, network: Network, recipe: Recipe, compute: ComputeOptions, **kwargs: Any
+    ) -> None:
+        self.recipe, self.compute = recipe, compute
+        self.history: list[dict[str, Any]] = []
+        self.fitted: set[str] = set()  # the hashes of the photos trained on
+        super().__init__(
+            dls,
+            network,
+            loss_func=ClassLoss(recipe.label_smoothing),
+            opt_func=partial(DepthOptimizer, kind=recipe.optimizer, shares=rate_shares(recipe, network.backbone)),
+            splitter=split_by_depth,
+            lr=recipe.lr,
+            wd=recipe.weight_decay,
+            wd_bn_bias=True,
+            train_bn=False,
+            **kwargs,
+        )
+        if not (is_watched() and is_first_process()):  # a bar would fill a log with its redrawing
+            self.remove_cb(ProgressCallback)
+            self.logger = say_row
+
+    @property
+    def network(self) -> Any:
+        """The model, without DDP's wrapper."""
+        return get_model(self.model)
+
+    @property
+    def crops(self) -> bool:
+        """Whether the object step is active."""
+        return any(isinstance(cb, ObjectCrop) for cb in self.cbs)
+
+    def record_fitting(self, *, tuned: bool) -> None:
+        """Note that the network has now seen the training photos."""
+        table = self.dls.photos.table
+        self.fitted |= set(table.digest[table.split == "train"])
+        self.tuned, self.classifier_fitted = self.tuned or tuned, True
+
+    def replaying(self) -> AbstractContextManager:
+        """CUDA graphs, where they apply: DDP needs its own hooks on the gradients."""
+        replay = self.compute.graphs and self.dls.train.ranks == 1
+        return replayed_training(self.network.backbone) if replay else nullcontext()
+
+    def run_epochs(self, n_epoch: int, *args: Any, **kwargs: Any) -> None:
+        """fastai's `fit` with the fast paths. Whatever stops it, the callbacks clean up before it is raised."""
+        device, self._stop = self.dls.device, None
+        with ExitStack() as stack:
+            stack.enter_context(torch.autocast(device.type, enabled=False))  # a stop in mid-batch must not leave it on
+            stack.enter_context(self.replaying())
+            if self.dls.train.ranks > 1:
+                stack.enter_context(parallel(self))
+            if half_type(self.compute.precision, device, True) == torch.float16 and not hasattr(
+                self, "mixed_precision"
+            ):
+                stack.enter_context(self.added_cbs(MixedPrecision()))  # for its loss scaling
+            stack.callback(setattr, self, "fitting", False)
+            self.fitting = True
+            super().fit(n_epoch, *args, **kwargs)
+        stop, self._stop = self._stop, None
+        if isinstance(stop, InputError):
+            stop.args = (stop.args[0].split("`:\n\t", 1)[-1],)  # without fastai's preface about the callback
+        if stop:
+            raise stop
+
+    def _do_fit(self) -> None:
+        if self.recorder in self.cbs and not hasattr(self, "progress"):
+            self.logger(self.recorder.metric_names)
+        try:
+            for self.epoch in range(self.first_epoch, self.n_epoch):  # noqa: B020
+                self._with_events(self._do_epoch, "epoch", CancelEpochException)
+        except CancelFitException:
+            raise
+        except (Exception, KeyboardInterrupt) as error:
+            self._stop = error  # type: ignore[assignment]
+            raise CancelFitException from None
+        finally:
+            self.opt.zero_grad()
+
+    def fit(self, n_epoch: int, lr: Any = None, wd: float | None = None, cbs: Any = None, **kwargs: Any) -> None:
+        """fastai's `fit`, which `fit_one_cycle` and `lr_find` call too."""
+        if n_epoch < 1 or not len(self.dls.train):
+            raise InputError(
+                "This fit would take no step: it needs an epoch and a batch. For the classifier alone: fine_tune(0)."
+            )
+        fit_readout(self)
+        for_real = not any(isinstance(cb, LRFinder) for cb in L(cbs))
+        if for_real:
+            self.record_fitting(tuned=True)
+        self.run_epochs(n_epoch, lr, wd, cbs, **kwargs)
+        if for_real:
+            calibrate(self)
+
+    def lr_find(self, *args: Any, **kwargs: Any) -> Any:
+        """fastai's `lr_find`. Its rates are those of the new layers, and its scratch file is temporary."""
+        with tempfile.TemporaryDirectory() as scratch:
+            model_dir, self.model_dir = self.model_dir, scratch  # type: ignore[has-type]
+            try:
+                return super().lr_find(*args, **kwargs)
+            finally:
+                self.model_dir = model_dir
+
+    def export(self, fname: str | Path = "export.pkl", pickle_module: Any = pickle, pickle_protocol: int = 4) -> None:
+        """Save for fastai's `load_learner`, at the path given, without photos, in a form that other Pythons open."""
+        if is_first_process():
+            with replacing(Path(fname).expanduser().absolute()) as partial_file:
+                super().export(partial_file, pickle_module, pickle_protocol)

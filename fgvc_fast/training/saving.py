@@ -1,0 +1,87 @@
+"""From a learner to the saved format, and back."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fgvc_fast.callbacks.crops import ObjectCrop
+from fgvc_fast.errors import InputError
+from fgvc_fast.inference.format import Saved
+from fgvc_fast.nn.boxes import to_source
+from fgvc_fast.nn.network import Network
+from fgvc_fast.nn.predictor import Predictor
+from fgvc_fast.training.passes import calibrate, collect, sample
+
+DESCRIBED_PHOTOS = 1000  # training photos from which the classes' means are taken, for `unknown`
+
+
+def check_rebuildable(learn: Any) -> None:
+    """Refuse a learner whose predictions depend on a step that `load` would not have."""
+    foreign = [cb for cb in learn.cbs if not cb.__module__.startswith(("fgvc_fast", "fastai"))]
+    custom = [cb for cb in foreign if isinstance(cb, ObjectCrop)]
+    suspects = [cb for cb in foreign if any(hasattr(type(cb), event) for event in ("before_batch", "after_pred"))]
+    suspects += [step for step in learn.dls.valid.after_batch.fs if step.name != "noop"]
+    if suspects and not custom:
+        items = learn.dls.valid.items[:4]
+        actual, _ = learn.get_preds(dl=learn.dls.test_dl(items))
+        with torch.no_grad():
+            source = to_source(
+                torch.from_numpy(np.stack([learn.dls.valid_ds.pixels(row, 0) for row in range(len(items))]))
+            )
+            expected = learn.network.output(learn.network.infer(source.to(learn.dls.device), learn.crops)).softmax(1)
+        tolerance = 0.02 if learn.network.backbone.half_type(learn.dls.device) else 1e-4
+        custom = (
+            []
+            if actual.shape == expected.shape and torch.allclose(actual, expected.cpu(), atol=tolerance)
+            else suspects
+        )
+    if custom:
+        raise InputError(
+            f"{', '.join(type(step).__name__ for step in custom)} changes predictions, and `load` cannot rebuild it. "
+            "Remove it before saving a run folder, or keep the whole learner with `learn.export`."
+        )
+
+
+def to_saved(
+    learn: Any,
+    *,
+    frozen: tuple[Tensor, Tensor] | None = None,
+    most_photos: int = DESCRIBED_PHOTOS,
+    run: dict | None = None,
+) -> Saved:
+    """Calibrate the learner and learn what its classes look like, from `frozen` features if they are still current."""
+    network, classes = learn.network, list(learn.dls.vocab)
+    held_out = calibrate(learn)
+    items = sample(learn.dls.train.items, max(most_photos, 3 * len(classes)))
+    embeddings, labels = frozen or collect(
+        learn,
+        items,
+        lambda source: [network.infer(source, learn.crops).embedding],
+        "Describing the classes",
+        quick=True,
+    )
+    predictor = Predictor(network, learn.crops)
+    predictor.familiarity.fit(embeddings, labels, held_out)
+    return Saved(predictor, learn.recipe, classes, learn.dls.valid_ds.cache.side, learn.fitted, learn.history, run)
+
+
+def adopt(network: Network, classes: list[str], saved: Saved) -> None:
+    """Give a network a saved model's weights. Classes that both know keep their rows; new ones stay random."""
+    if saved.recipe.backbone != network.backbone.name:
+        raise InputError(
+            f"--start holds a {saved.recipe.backbone}, not a {network.backbone.name}. Drop --backbone and --preset."
+        )
+    network.backbone.net.load_state_dict(saved.predictor.network.backbone.net.state_dict())
+    network.backbone.copy_statistics()
+    old, state = saved.predictor.network, network.state_dict()
+    index = {label: row for row, label in enumerate(saved.classes)}
+    new_rows = [row for row, label in enumerate(classes) if label in index]
+    old_rows = [index[classes[row]] for row in new_rows]
+    by_class = {name for name, layer in old.named_modules() if layer in old.classifiers()}
+    for name, value in old.state_dict().items():
+        if name.rpartition(".")[0] in by_class and name in state and state[name].shape[1:] == value.shape[1:]:
+            state[name][new_rows] = value[old_rows]
+        elif name in state and state[name].shape == value.shape:
+            state[name].copy_(value)
