@@ -16,7 +16,7 @@ def _family_with(character: str) -> str | None:
     regular = {font.name for font in font_manager.fontManager.ttflist if font.weight == 400 and font.style == "normal"}
     for family in ["", *sorted(name for name in regular if not name.startswith("Last Resort"))]:
         with suppress(OSError, RuntimeError, ValueError):  # a font that was removed, or has only bitmaps
-            file = font_manager.findfont(font_manager.FontProperties([family] if family else None))
+            file = font_manager.findfont(font_manager.FontProperties(family=[family] if family else None))
             if font_manager.get_font(file).get_char_index(ord(character)):
                 return family
     return None
