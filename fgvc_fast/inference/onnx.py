@@ -1,0 +1,147 @@
+"""A saved model as one ONNX file: both passes, the localiser and the crop, with its classes and preprocessing."""
+
+import copy
+import importlib.util
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from fgvc_fast.errors import InputError
+from fgvc_fast.files import replacing
+from fgvc_fast.inference.format import Saved, read
+from fgvc_fast.inference.model import Model
+from fgvc_fast.nn.predictor import Prediction, Predictor
+
+OPSET = 18
+MOST_BYTES = 2**31 - 2**24  # of weights: protobuf's limit, less room for the graph
+
+OUTPUTS = {
+    "probabilities": "float32, batch x classes: calibrated, in the order of `classes`",
+    "box": "float32, batch x 4: the object's x0, y0, x1, y1 in fractions of the upright photo's width and height",
+    "unknown": "bool, batch: whether the photo is unlike every class",
+    "familiarity": "float32, batch: the score that `unknown` thresholds; higher is more like a known class",
+    "embedding": "float32, batch x features: what the classifier reads",
+}
+
+
+def _metadata(saved: Saved) -> dict[str, str]:
+    """Each value is JSON."""
+    side = saved.source_side
+    preprocessing = {
+        "input": "pixels",
+        "dtype": "uint8",
+        "layout": "batch, height, width, RGB",
+        "side": side,
+        "steps": "Turn the photo upright by its EXIF, convert it to RGB (transparency over white), and squash all of "
+        "it to side x side. Do not crop, pad or normalise.",
+        "pillow": f"ImageOps.exif_transpose(photo).convert('RGB').resize(({side}, {side}), Image.Resampling.BICUBIC)",
+    }
+    content = {
+        "classes": saved.classes,
+        "preprocessing": preprocessing,
+        "outputs": OUTPUTS,
+        "recipe": asdict(saved.recipe),
+    }
+    return {key: json.dumps(value) for key, value in content.items()}
+
+
+def _antialiased_resize(mode: str) -> Callable:
+    """A translation of torch's antialiased resize into two matrix products, since ONNX's Resize gives other numbers.
+
+    The resize is linear and separable, so resizing an identity matrix along one axis gives that axis's weights.
+    """
+    from onnxscript import ir
+    from onnxscript import opset18 as op
+
+    def weights(before: int, after: int) -> torch.Tensor:
+        return F.interpolate(torch.eye(before)[None, None], (after, before), mode=mode, antialias=True)[0, 0]
+
+    def resize(images: Any, output_size: Any, align_corners: bool, scale_factors: Any = None) -> Any:
+        rows, columns = (weights(images.shape[axis], output_size[axis]) for axis in (-2, -1))
+        left, right = (op.Constant(value=ir.tensor(matrix.numpy().copy())) for matrix in (rows, columns.T))
+        return op.MatMul(left, op.MatMul(images, right))
+
+    return resize
+
+
+def _roi_pool(maps: Any, boxes: Any, scale: float, height: int, width: int) -> tuple[Any, Any]:
+    """A translation of torchvision's RoI pooling, whose second output, for the gradient, is never read."""
+    from onnxscript import opset18 as op
+
+    pooled = op.MaxRoiPool(maps, boxes, pooled_shape=[height, width], spatial_scale=scale)
+    return pooled, op.Identity(pooled)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Silence the exporter's notes on its own internals. Its failures are exceptions."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
+
+
+def _portable(predictor: Predictor) -> Predictor:
+    """A copy in fp32 on the CPU, whatever the original's compute options."""
+    predictor = copy.deepcopy(predictor).to("cpu", torch.float32).eval().requires_grad_(False)
+    predictor.network.backbone.precision, predictor.network.backbone.compiled = "fp32", False
+    return predictor
+
+
+def _trace(predictor: Predictor, side: int) -> Any:
+    """The graph as an `onnx.ModelProto`, without the exporter's stack traces and the paths in them."""
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
+    aten = torch.ops.aten
+    program = torch.onnx.export(
+        predictor,
+        (torch.zeros(2, side, side, 3, dtype=torch.uint8),),
+        input_names=["pixels"],
+        output_names=Prediction._fields,
+        dynamic_shapes=({0: "batch"},),
+        opset_version=OPSET,
+        custom_translation_table={
+            aten._upsample_bilinear2d_aa.vec: _antialiased_resize("bilinear"),
+            aten._upsample_bicubic2d_aa.vec: _antialiased_resize("bicubic"),
+            torch.ops.torchvision.roi_pool.default: _roi_pool,
+        },
+        verbose=False,
+    )
+    assert program is not None
+    ClearMetadataAndDocStringPass()(program.model)
+    return program.model_proto
+
+
+def export_onnx(run: str | Path | Model, file: str | Path) -> None:
+    """Write a run as one self-contained fp32 ONNX graph that takes any batch size.
+
+    The input `pixels` is uint8, batch x side x side x RGB. The outputs are `probabilities`, `box`, `unknown`,
+    `familiarity` and `embedding`. The metadata holds `classes`, `preprocessing`, `outputs` and `recipe`, each as JSON.
+    A `Model` that was loaded in half precision exports its rounded weights; the run folder has the exact ones.
+    """
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
+        raise InputError("ONNX export needs the onnx extra. Install it with `pip install fgvc_fast[onnx]`.")
+    file = Path(file).expanduser()
+    if file.is_dir():
+        raise InputError(f"{file} is a folder. Give a file name, such as {file / 'model.onnx'}.")
+    saved = run.saved if isinstance(run, Model) else read(run)
+    size = 4 * sum(tensor.numel() for tensor in saved.predictor.state_dict().values())
+    if size > MOST_BYTES:
+        raise InputError(f"The model takes {size / 1e9:.1f} GB, and one ONNX file holds 2.1. Use a smaller --backbone.")
+    with _quiet():
+        graph = _trace(_portable(saved.predictor), saved.source_side)
+    for key, value in _metadata(saved).items():
+        graph.metadata_props.add(key=key, value=value)
+    with replacing(file) as partial:
+        partial.write_bytes(graph.SerializeToString())
