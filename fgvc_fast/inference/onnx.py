@@ -42,7 +42,13 @@ def _metadata(saved: Saved) -> dict[str, str]:
         "side": side,
         "steps": "Turn the photo upright by its EXIF, convert it to RGB (transparency over white), and squash all of "
         "it to side x side. Do not crop, pad or normalise.",
-        "pillow": f"ImageOps.exif_transpose(photo).convert('RGB').resize(({side}, {side}), Image.Resampling.BICUBIC)",
+        "pillow": [  # of Pillow's filters, these come closest to `read_view`: under one grey level apart on average
+            "photo = Image.open(path)",
+            f"photo.draft(None, ({side}, {side}))",
+            "photo = ImageOps.exif_transpose(photo).convert('RGB')",
+            f"resample = Image.Resampling.HAMMING if min(photo.size) >= {side} else Image.Resampling.BICUBIC",
+            f"pixels = np.asarray(photo.resize(({side}, {side}), resample))[None]",
+        ],
     }
     content = {
         "classes": saved.classes,
@@ -61,13 +67,13 @@ def _antialiased_resize(mode: str) -> Callable:
     from onnxscript import ir
     from onnxscript import opset18 as op
 
-    def weights(before: int, after: int) -> torch.Tensor:
-        return F.interpolate(torch.eye(before)[None, None], (after, before), mode=mode, antialias=True)[0, 0]
+    def weights(before: int, after: int) -> Any:
+        matrix = F.interpolate(torch.eye(before)[None, None], (after, before), mode=mode, antialias=True)[0, 0]
+        return op.Constant(value=ir.tensor(matrix.numpy()))  # type: ignore[arg-type]
 
     def resize(images: Any, output_size: Any, align_corners: bool, scale_factors: Any = None) -> Any:
         rows, columns = (weights(images.shape[axis], output_size[axis]) for axis in (-2, -1))
-        left, right = (op.Constant(value=ir.tensor(matrix.numpy().copy())) for matrix in (rows, columns.T))
-        return op.MatMul(left, op.MatMul(images, right))
+        return op.MatMul(rows, op.MatMul(images, op.Transpose(columns, perm=[1, 0])))
 
     return resize
 

@@ -69,7 +69,7 @@ def draw_photo(
         (true_box, TRUE_BOX_COLOUR, 1.2, "--"),
         (box, OBJECT_COLOUR, 2, "-"),
     ):
-        outline = [patheffects.withStroke(linewidth=width + 1, foreground="black", alpha=0.5)]
+        outline: list[Any] = [patheffects.withStroke(linewidth=width + 1, foreground="black", alpha=0.5)]
         for x0, y0, x1, y1 in () if boxes is None else _numbers(boxes).reshape(-1, 4):
             shape = Rectangle((x0, y0), x1 - x0, y1 - y0, fill=False, ec=colour, lw=width, ls=style)
             ax.add_patch(shape).set_path_effects(outline)
