@@ -10,6 +10,7 @@ from typing import Any
 
 import fgvc_fast
 from fgvc_fast.errors import InputError
+from fgvc_fast.files import WriteError
 from fgvc_fast.options import ComputeOptions, DataOptions, PredictOptions, RunOptions, StartOptions, flag, value_type
 from fgvc_fast.progress import say
 from fgvc_fast.recipes import DEFAULT_PRESET, PRESETS, Recipe
@@ -69,10 +70,14 @@ def evaluate(run: str, data: str, as_json: bool, **options: Any) -> None:
 
 def predict(run: str, inputs: list[str], out: str, **options: Any) -> None:
     """Label photos, folders or tables of paths, and write a CSV."""
+    from fgvc_fast.data.folders import is_photo
     from fgvc_fast.inference.sheets import embeddings_as_text, write_csv
 
     if Path(out).resolve() in {Path(given).resolve() for given in inputs}:
         raise InputError(f"--out {out} is also an input, and would be overwritten. Choose another name.")
+    for given in inputs:  # a missing photo gets a row with its error, but a mistyped folder is no result
+        if not (Path(given).expanduser().exists() or is_photo(Path(given).name)):
+            raise InputError(f"{given} does not exist. Give photos, folders or tables of paths.")
     compute = {spec.name: options.pop(spec.name) for spec in fields(ComputeOptions) if spec.name in options}
     frames = fgvc_fast.load(run, **compute).stream(inputs, **options)
     say(f"Wrote {write_csv(map(embeddings_as_text, frames), out):,} rows to {out}.")
@@ -151,7 +156,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options.pop("function")(**options)
     except (InputError, OSError) as error:
-        print(f"fgvc: {error}", file=sys.stderr)
+        print(f"fgvc: {error.strerror if isinstance(error, WriteError) else error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -36,7 +36,7 @@ from fgvc_fast.training.fine_tuning import run_fine_tuning
 from fgvc_fast.training.loop import NetworkLearner
 from fgvc_fast.training.passes import sample
 from fgvc_fast.training.run_folder import choose_folder
-from fgvc_fast.training.saving import adopt, check_rebuildable, to_saved
+from fgvc_fast.training.saving import adopt, check_rebuildable, to_saved, validate_on_unseen
 
 
 class FgvcLearner(NetworkLearner):
@@ -44,6 +44,7 @@ class FgvcLearner(NetworkLearner):
 
     run_folder: Path | None = None
     interrupted = False
+    started_from: Path | None = None  # the run folder that `start` named
     origin = 0  # a checksum of the starting weights
     _called: float | None = None  # when the top-level `fine_tune` began, for its time budget
 
@@ -59,7 +60,9 @@ class FgvcLearner(NetworkLearner):
                 "An exported learner holds no photos. To train a saved model further, call fine_tune(data, start=RUN)."
             )
         (run,) = sort_options(options, RunOptions)
-        asked = {name: value for name, value in (("epochs", epochs), ("lr", base_lr)) if value is not None}
+        asked: dict[str, Any] = {
+            name: value for name, value in (("epochs", epochs), ("lr", base_lr)) if value is not None
+        }
         self.recipe = replace(self.recipe, **asked)
         began, self._called = self._called or time.monotonic(), None
         run_fine_tuning(self, RunOptions(**run), list(L(cbs)), began)
@@ -109,7 +112,7 @@ def image_loaders(
 
 def _recipe(preset: str | Recipe | None, start: StartOptions, changes: dict[str, Any]) -> Recipe:
     if start.start and not preset:
-        preset = Recipe(**read_settings(Path(start.start).expanduser())["recipe"])
+        preset = read_settings(Path(start.start).expanduser())["recipe"]
     return make_recipe(preset, **changes)
 
 
@@ -144,6 +147,7 @@ def fgvc_learner(
     network, earlier = build_network(recipe, len(classes)), read(start.start) if start.start else None
     if earlier:
         adopt(network, classes, earlier)
+        validate_on_unseen(dls, earlier.fitted)
     elif start.pretrained or start.weights:
         load_pretrained(network.backbone, start.weights)
     origin = zlib.crc32(
@@ -166,8 +170,8 @@ def fgvc_learner(
         dls, network, recipe, compute, cbs=_callbacks(recipe, network) + list(L(cbs)), metrics=own + list(L(metrics))
     )
     learn.origin = origin
-    if earlier:
-        learn.fitted, learn.tuned = earlier.fitted, True
+    if start.start and earlier:
+        learn.fitted, learn.tuned, learn.started_from = earlier.fitted, True, Path(start.start).expanduser().resolve()
     learn.freeze_to(recipe.frozen_groups)
     return learn
 
@@ -191,9 +195,10 @@ def fine_tune(
         options, Recipe, StartOptions, ComputeOptions, DataOptions, RunOptions
     )
     recipe, compute = _recipe(preset, StartOptions(**starting), changes), ComputeOptions(**computing)
-    out = RunOptions(**run).out
+    RunOptions(**run)  # a mistake should not wait for the photos to be read
     dls = image_loaders(data, size=recipe.size, augment=augment, seed=recipe.seed, device=compute.device, **reading)
     learn = fgvc_learner(dls, recipe, cbs=cbs, metrics=metrics, **starting, **computing)
     learn._called = called
-    learn.fine_tune(**run | {"out": choose_folder(out, dls.photos)})
+    run["out"] = choose_folder(run.get("out"), learn.dls.photos)
+    learn.fine_tune(**run)
     return learn

@@ -16,6 +16,15 @@ CHECKPOINT_FORMAT = 1
 MOST_TIME_SHARE = 0.05  # on a slow disk, checkpoints are spaced out until they cost no more than this
 
 
+def save_atomically(content: Any, file: Path, **options: Any) -> None:
+    """`torch.save`, leaving the previous file whole if it fails."""
+    with replacing(file) as partial, open(partial, "wb") as stream:
+        try:
+            torch.save(content, stream, **options)
+        except RuntimeError as error:  # torch hides a full disk, or Ctrl-C, behind an error of its own
+            raise error.__context__ or error from None
+
+
 class Checkpoint(Callback):
     """Saves, between two steps, all that the next one depends on. `Restore` is its other half."""
 
@@ -46,11 +55,7 @@ class Checkpoint(Callback):
             "random": torch.get_rng_state(),
             "cuda_random": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
         }
-        with replacing(self.file) as partial, open(partial, "wb") as stream:
-            try:
-                torch.save(state, stream)
-            except RuntimeError as error:  # torch hides the OSError of a full disk behind its own
-                raise error.__context__ or error from None
+        save_atomically(state, self.file)
         spent = time.monotonic() - began
         self.due = time.monotonic() + (self.seconds and max(self.seconds, spent / MOST_TIME_SHARE))
 

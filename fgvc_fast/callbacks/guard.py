@@ -31,17 +31,24 @@ class FiniteLoss(Callback):
         if self._arrived:
             self._arrived.synchronize()
         self.learn.loss = self._host_loss
-        if self.loss.isfinite():
-            if self.iter == 0 and self.train_iter:
-                self._remember()
-            return
+        if not self.loss.isfinite():
+            self._stop(self.loss.item())
+        if self.iter == 0 and self.train_iter:
+            self._remember()
+
+    def after_validate(self) -> None:
+        loss = getattr(self.learn, "loss", None)
+        if self.fitting and loss is not None and not loss.isfinite():  # no later step exposes a fit's last one
+            self._stop(loss.item())
+
+    def _stop(self, loss: float) -> None:
         if hasattr(self.learn, "lr_finder"):
             raise CancelFitException
         self.network.load_state_dict(self._good)
         self.opt.zero_grad()
         self.opt.clear_state()
         raise DivergedError(
-            f"The loss became {self.loss.item()} in epoch {self.epoch}, so training stopped and went back to its last "
+            f"The loss became {loss} in epoch {self.epoch}, so training stopped and went back to its last "
             "good weights. Lower --lr, or set --precision fp32."
         )
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from fastai.callback.core import Callback, TrainEvalCallback
+from fastai.learner import Recorder
 
 from fgvc_fast.recipes import Recipe
 
@@ -63,7 +64,11 @@ class Schedule(Callback):
 class KeepHistory(Callback):
     """Adds each epoch's row to `learn.history`, which is saved with the model."""
 
-    order = 55  # after the Recorder
+    order = Recorder.order + 5  # before CSVLogger takes over the logger
+
+    def before_fit(self) -> None:
+        if self.fitting and not hasattr(self.learn, "progress"):  # the progress bar prints the header itself
+            self.logger(self.recorder.metric_names)
 
     def after_epoch(self) -> None:
         names, values = self.recorder.metric_names[1:], self.final_record

@@ -47,8 +47,8 @@ def score(model: Model, table: pd.DataFrame) -> pd.DataFrame:
             for row, view in zip(rows, views, strict=True):
                 if isinstance(view, InputError):
                     raise InputError(f"{row.path}: {view}")
-            confidence, top = found.probabilities.topk(min(5, len(classes)))
-            parts.append((confidence[:, 0], top, found.unknown, found.familiarity, found.box))
+            best = found.probabilities.topk(min(5, len(classes)))
+            parts.append((best.values[:, 0], best.indices, found.unknown, found.familiarity, found.box))
             bar.update(len(rows))
     confidence, top, unknown, familiarity, box = (torch.cat(column).numpy() for column in zip(*parts, strict=True))
     hits = classes[top] == table.label.to_numpy(object)[:, None]

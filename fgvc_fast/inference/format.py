@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import safetensors.torch
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 
 from fgvc_fast.errors import InputError
 from fgvc_fast.files import replacing
@@ -18,6 +18,7 @@ from fgvc_fast.recipes import Recipe
 
 FORMAT = 1
 WEIGHTS, SETTINGS = "model.safetensors", "model.json"
+_KEYS = ("classes", "recipe", "steps", "source_side", "weights_crc32", "history", "run")
 
 
 @dataclass
@@ -33,50 +34,41 @@ class Saved:
     run: dict[str, Any] | None = None  # from `fine_tune`: its data and settings, and whether it finished
 
 
-def _checksum(file: Path) -> int:
-    return zlib.crc32(file.read_bytes())
-
-
 def write(saved: Saved, folder: str | Path) -> None:
     """Write both files in full, then put them in place."""
     tensors = {name: value.detach().cpu().contiguous() for name, value in saved.predictor.state_dict().items()}
-    tensors["fitted"] = torch.frombuffer(bytearray.fromhex("".join(sorted(saved.fitted)) + "00"), dtype=torch.uint8)[
-        :-1
-    ]
-    with replacing(Path(folder) / SETTINGS) as settings, replacing(Path(folder) / WEIGHTS) as weights:
-        try:
-            save_file(tensors, weights)
-        except SafetensorError as error:
-            raise OSError(f"{Path(folder) / WEIGHTS} could not be written: {error}") from None
-        content = {
-            "format": FORMAT,
-            "classes": saved.classes,
-            "recipe": asdict(saved.recipe),
-            "steps": ["raw", "object"] if saved.predictor.crops else ["raw"],
-            "source_side": saved.source_side,
-            "weights_crc32": _checksum(weights),
-            "history": saved.history,
-            "run": saved.run,
-        }
-        settings.write_text(json.dumps(content, indent=1), encoding="utf-8")
-        weights.chmod(settings.stat().st_mode)  # safetensors makes its file private
+    tensors["fitted"] = torch.from_numpy(np.frombuffer(bytearray.fromhex("".join(sorted(saved.fitted))), np.uint8))
+    weights = safetensors.torch.save(tensors)
+    content = {
+        "format": FORMAT,
+        "classes": saved.classes,
+        "recipe": asdict(saved.recipe),
+        "steps": ["raw", "object"] if saved.predictor.crops else ["raw"],
+        "source_side": saved.source_side,
+        "weights_crc32": zlib.crc32(weights),
+        "history": saved.history,
+        "run": saved.run,
+    }
+    with replacing(Path(folder) / SETTINGS) as settings_file:
+        settings_file.write_text(json.dumps(content, indent=1), encoding="utf-8")
+        with replacing(Path(folder) / WEIGHTS) as weights_file:
+            weights_file.write_bytes(weights)
 
 
 def read_settings(folder: str | Path) -> dict[str, Any]:
-    """The content of `model.json`, if this release can read it."""
+    """The content of `model.json`, with its recipe as a `Recipe`, if this release can read it."""
     file = Path(folder) / SETTINGS
     if not file.is_file():
         raise InputError(f"{folder} is not a run folder: it has no {SETTINGS}. Give the folder that training wrote.")
     try:
         content = json.loads(file.read_bytes())
-        newer = content["format"] > FORMAT
+        if content["format"] <= FORMAT:
+            return {key: content[key] for key in _KEYS} | {"recipe": Recipe(**content["recipe"])}
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{file} is damaged ({error}). Copy the run folder again.") from None
-    if newer:
-        raise InputError(
-            f"{folder} has the newer format {content['format']}; this release reads {FORMAT}. Upgrade fgvc_fast."
-        )
-    return content
+    raise InputError(
+        f"{folder} has the newer format {content['format']}; this release reads {FORMAT}. Upgrade fgvc_fast."
+    )
 
 
 def read(folder: str | Path) -> Saved:
@@ -85,19 +77,19 @@ def read(folder: str | Path) -> Saved:
     content, weights = read_settings(folder), folder / WEIGHTS
     if not weights.is_file():
         raise InputError(f"{weights} is missing. Copy the whole run folder.")
-    if _checksum(weights) != content.get("weights_crc32"):
+    if zlib.crc32(weights.read_bytes()) != content["weights_crc32"]:
         raise InputError(
             f"{weights} is damaged or from another run: {SETTINGS} has another checksum. Copy the run folder again."
         )
-    tensors = load_file(weights)
+    tensors = safetensors.torch.load_file(weights)
     digests = tensors.pop("fitted").numpy().tobytes().hex(" ", 32).split()
     try:
-        recipe, classes = Recipe(**content["recipe"]), content["classes"]
+        recipe, classes = content["recipe"], content["classes"]
         predictor = Predictor(build_network(recipe, len(classes)), "object" in content["steps"]).eval()
         predictor.load_state_dict(tensors)
         return Saved(
             predictor, recipe, classes, content["source_side"], set(digests), content["history"], content["run"]
         )
-    except (KeyError, TypeError, RuntimeError) as error:
+    except (TypeError, RuntimeError) as error:
         reason = " ".join(str(error).split())[:200]
         raise InputError(f"{folder / SETTINGS} is damaged, or does not describe these weights ({reason}).") from None

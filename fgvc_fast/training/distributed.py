@@ -44,12 +44,16 @@ def agreed(value: Value) -> Value:
     return box[0]
 
 
-class _MeanLoss(Callback):
-    """Averages the reported loss, so that every process stops, or goes on, at the same step."""
+class _InStep(Callback):
+    """Averages the reported loss, so that every process stops, or goes on, at the same step.
+
+    DDP waits for a gradient of every weight, so those that a removed callback leaves unused get one of zero.
+    """
 
     order, run_valid = BranchLosses.order + 0.5, False
 
     def after_loss(self) -> None:
+        self.learn.loss_grad = self.loss_grad + 0 * sum(weight.sum() for weight in self.opt.param_lists[-1])
         dist.all_reduce(self.loss)
         self.learn.loss = self.loss / dist.get_world_size()
 
@@ -64,7 +68,7 @@ def parallel(learn: Any) -> Iterator[None]:
     network = learn.model
     learn.model = DistributedDataParallel(network, broadcast_buffers=False)
     try:
-        with learn.added_cbs(_MeanLoss()):
+        with learn.added_cbs(_InStep()):
             yield
     finally:
         learn.model = network

@@ -10,7 +10,8 @@ from fastai.callback.core import Callback
 
 from fgvc_fast.callbacks.checkpoint import Checkpoint, Restore
 from fgvc_fast.callbacks.schedule import Plan, Schedule
-from fgvc_fast.errors import DivergedError
+from fgvc_fast.errors import DivergedError, InputError
+from fgvc_fast.files import remove
 from fgvc_fast.inference.format import read, write
 from fgvc_fast.options import RunOptions
 from fgvc_fast.progress import is_first_process, say
@@ -27,9 +28,13 @@ def run_fine_tuning(learn: Any, options: RunOptions, cbs: list[Callback], began:
     """Train `learn` by its recipe. With `options.out`, checkpoint there, resume from there and save there."""
     recipe, photos = learn.recipe, learn.dls.photos
     run = checkpoint = None
+    if recipe.epochs:
+        learn.check_steps(recipe.epochs)
     if options.out:
         check_rebuildable(learn)
         run = RunFolder(choose_folder(options.out, photos), identify(learn, recipe, options.minutes))
+        if run.folder.resolve() == learn.started_from:
+            raise InputError(f"--out is the --start folder, {run.folder}, whose model would be lost. Choose another.")
         learn.run_folder = run.folder
         if options.overwrite and is_first_process():
             run.clear()
@@ -85,7 +90,7 @@ def _finish(learn: Any, run: RunFolder | None, frozen: Any, stop: BaseException 
         about = {"identity": run.identity, "finished": stop is None}
         write(to_saved(learn, frozen=frozen, most_photos=100 if stop else DESCRIBED_PHOTOS, run=about), run.folder)
         if stop is None:
-            run.checkpoint.unlink(missing_ok=True)
+            remove(run.checkpoint)
         say(f"Saved the model in {run.folder}.")
     else:
         calibrate(learn)
@@ -99,9 +104,9 @@ def _reopen(learn: Any, run: RunFolder) -> None:
     saved = read(run.folder)
     learn.network.load_state_dict(saved.predictor.network.state_dict())
     learn.record_fitting(tuned=bool(saved.recipe.epochs))
-    learn.history = saved.history
+    learn.history, learn.interrupted = saved.history, False
     if is_first_process():
-        run.checkpoint.unlink(missing_ok=True)
+        remove(run.checkpoint)
     say(f"{run.folder} already holds this run, finished; using its model. --overwrite (overwrite=True) starts again.")
 
 
@@ -119,7 +124,7 @@ def _announce(learn: Any, folder: Path | None) -> None:
 
 def _announce_plan(plan: Plan, done: int, seconds: float, device: torch.device) -> None:
     work = (
-        f"{plan.steps:,} steps of {plan.batch_size} photos in {plan.epochs} epochs"
+        f"{plan.steps:,} steps of {plan.batch_size} photos in {plan.epochs} epoch{'s' * (plan.epochs > 1)}"
         if plan.steps
         else "the frozen stage only"
     )

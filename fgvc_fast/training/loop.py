@@ -7,20 +7,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import fastai.vision.learner  # noqa: F401 (teaches plot_top_losses to draw images)
 import torch
 from fastai.callback.core import CancelEpochException, CancelFitException
 from fastai.callback.fp16 import MixedPrecision
-from fastai.callback.progress import ProgressCallback
+from fastai.callback.progress import CSVLogger, ProgressCallback
 from fastai.callback.schedule import LRFinder
 from fastai.learner import Learner
 from fastai.torch_core import get_model
 from fastcore.foundation import L
 
 from fgvc_fast.callbacks.branches import ClassLoss
+from fgvc_fast.callbacks.checkpoint import save_atomically
 from fgvc_fast.callbacks.crops import ObjectCrop
 from fgvc_fast.data.loaders import PhotoLoaders
 from fgvc_fast.errors import InputError
-from fgvc_fast.files import replacing
 from fgvc_fast.nn.graphs import replayed_training
 from fgvc_fast.nn.network import Network
 from fgvc_fast.nn.precision import half_type
@@ -40,6 +41,10 @@ class NetworkLearner(Learner):
     classifier_fitted = False
     first_epoch = 0
     views = None
+    dls: Any
+    opt: Any
+    model_dir: str | Path
+    _stop: BaseException | None
 
     def __init__(
         self, dls: PhotoLoaders, network: Network, recipe: Recipe, compute: ComputeOptions, **kwargs: Any
@@ -79,14 +84,23 @@ class NetworkLearner(Learner):
         self.fitted |= set(table.digest[table.split == "train"])
         self.tuned, self.classifier_fitted = self.tuned or tuned, True
 
+    def check_steps(self, epochs: int) -> None:
+        """Refuse a fit that would report an accuracy without having trained."""
+        if epochs < 1 or not len(self.dls.train):
+            raise InputError(
+                "This fit would take no step: it needs an epoch and a batch. For the classifier alone: fine_tune(0)."
+            )
+
     def replaying(self) -> AbstractContextManager:
         """CUDA graphs, where they apply: DDP needs its own hooks on the gradients."""
         replay = self.compute.graphs and self.dls.train.ranks == 1
         return replayed_training(self.network.backbone) if replay else nullcontext()
 
-    def run_epochs(self, n_epoch: int, *args: Any, **kwargs: Any) -> None:
+    def run_epochs(self, n_epoch: int, *args: Any, reset_opt: bool = False, **kwargs: Any) -> None:
         """fastai's `fit` with the fast paths. Whatever stops it, the callbacks clean up before it is raised."""
         device, self._stop = self.dls.device, None
+        if reset_opt or not self.opt:
+            self.create_opt()  # before DDP's wrapper hides the network from the splitter
         with ExitStack() as stack:
             stack.enter_context(torch.autocast(device.type, enabled=False))  # a stop in mid-batch must not leave it on
             stack.enter_context(self.replaying())
@@ -106,25 +120,20 @@ class NetworkLearner(Learner):
             raise stop
 
     def _do_fit(self) -> None:
-        if self.recorder in self.cbs and not hasattr(self, "progress"):
-            self.logger(self.recorder.metric_names)
         try:
             for self.epoch in range(self.first_epoch, self.n_epoch):  # noqa: B020
                 self._with_events(self._do_epoch, "epoch", CancelEpochException)
         except CancelFitException:
             raise
         except (Exception, KeyboardInterrupt) as error:
-            self._stop = error  # type: ignore[assignment]
+            self._stop = error
             raise CancelFitException from None
         finally:
             self.opt.zero_grad()
 
     def fit(self, n_epoch: int, lr: Any = None, wd: float | None = None, cbs: Any = None, **kwargs: Any) -> None:
         """fastai's `fit`, which `fit_one_cycle` and `lr_find` call too."""
-        if n_epoch < 1 or not len(self.dls.train):
-            raise InputError(
-                "This fit would take no step: it needs an epoch and a batch. For the classifier alone: fine_tune(0)."
-            )
+        self.check_steps(n_epoch)
         fit_readout(self)
         for_real = not any(isinstance(cb, LRFinder) for cb in L(cbs))
         if for_real:
@@ -136,7 +145,7 @@ class NetworkLearner(Learner):
     def lr_find(self, *args: Any, **kwargs: Any) -> Any:
         """fastai's `lr_find`. Its rates are those of the new layers, and its scratch file is temporary."""
         with tempfile.TemporaryDirectory() as scratch:
-            model_dir, self.model_dir = self.model_dir, scratch  # type: ignore[has-type]
+            model_dir, self.model_dir = self.model_dir, scratch
             try:
                 return super().lr_find(*args, **kwargs)
             finally:
@@ -144,6 +153,19 @@ class NetworkLearner(Learner):
 
     def export(self, fname: str | Path = "export.pkl", pickle_module: Any = pickle, pickle_protocol: int = 4) -> None:
         """Save for fastai's `load_learner`, at the path given, without photos, in a form that other Pythons open."""
-        if is_first_process():
-            with replacing(Path(fname).expanduser().absolute()) as partial_file:
-                super().export(partial_file, pickle_module, pickle_protocol)
+        if not is_first_process():
+            return
+        self._end_cleanup()
+        kept = self.dls, self.opt
+        try:
+            self.dls, self.opt = self.dls.new_empty(), None
+            with self.removed_cbs([cb for cb in self.cbs if isinstance(cb, CSVLogger)]):  # it holds an open file
+                options = {"pickle_module": pickle_module, "pickle_protocol": pickle_protocol}
+                save_atomically(self, Path(fname).expanduser(), **options)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise InputError(
+                f"This learner cannot be exported: {error}. Remove the callback, metric or augmentation that holds "
+                "it, or define that at the top level of a module."
+            ) from error
+        finally:
+            self.dls, self.opt = kept

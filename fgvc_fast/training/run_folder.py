@@ -12,8 +12,10 @@ import pandas as pd
 import torch
 
 from fgvc_fast.callbacks.checkpoint import CHECKPOINT_FORMAT
+from fgvc_fast.callbacks.crops import ObjectCrop, PartCrops
 from fgvc_fast.data.prepare import Photos
 from fgvc_fast.errors import InputError
+from fgvc_fast.files import remove
 from fgvc_fast.inference.format import SETTINGS, WEIGHTS, read_settings
 from fgvc_fast.inference.sheets import write_csv
 from fgvc_fast.options import flag
@@ -48,6 +50,7 @@ def identify(learn: Any, recipe: Recipe, minutes: float | None) -> dict[str, Any
         "data": hashlib.sha256(rows.encode(errors="replace")).hexdigest(),
         "augment": hashlib.sha256(augment.encode()).hexdigest(),
         "weights": learn.origin,
+        "crops": sorted(cb.name for cb in learn.cbs if isinstance(cb, ObjectCrop | PartCrops)),
         "processes": learn.dls.train.ranks,
     }
 
@@ -63,13 +66,13 @@ class RunFolder:
     def clear(self) -> None:
         """Remove a previous run's files, and nothing else."""
         for name in (SETTINGS, WEIGHTS, CHECKPOINT, PROBLEMS):
-            (self.folder / name).unlink(missing_ok=True)
+            remove(self.folder / name)
 
     def finished(self) -> bool:
         """Whether this very run has already ended here."""
         if not (self.folder / SETTINGS).exists():
             return False
-        run = read_settings(self.folder).get("run")
+        run = read_settings(self.folder)["run"]
         if not run:
             raise InputError(f"{self.folder} holds a model saved by `save_run`. {_START_AGAIN}")
         self._check(run["identity"])
@@ -99,6 +102,7 @@ class RunFolder:
             "data": "the data (photos, labels or split)",
             "augment": "the augmentation",
             "weights": "the starting weights",
+            "crops": "the crop callbacks",
         }
         changes = [
             hashed.get(name)

@@ -12,6 +12,7 @@ from fgvc_fast.inference.format import Saved
 from fgvc_fast.nn.boxes import to_source
 from fgvc_fast.nn.network import Network
 from fgvc_fast.nn.predictor import Predictor
+from fgvc_fast.progress import say
 from fgvc_fast.training.passes import calibrate, collect, sample
 
 DESCRIBED_PHOTOS = 1000  # training photos from which the classes' means are taken, for `unknown`
@@ -65,6 +66,17 @@ def to_saved(
     predictor = Predictor(network, learn.crops)
     predictor.familiarity.fit(embeddings, labels, held_out)
     return Saved(predictor, learn.recipe, classes, learn.dls.valid_ds.cache.side, learn.fitted, learn.history, run)
+
+
+def validate_on_unseen(dls: Any, fitted: set[str]) -> None:
+    """Leave out of validation the photos that the starting model was fitted on, which would flatter its calibration."""
+    table = dls.photos.table
+    seen = set(table.path[table.digest.isin(fitted)])
+    unseen = [photo for photo in dls.valid.items if photo.path not in seen]
+    if len(unseen) < dls.valid.n:
+        fate = "they are left out of validation" if unseen else "its accuracy and confidence will look too high"
+        say(f"The --start model was fitted on {dls.valid.n - len(unseen):,} of the validation photos, so {fate}.")
+        dls.valid = dls.test_dl(unseen or dls.valid.items, with_labels=True)
 
 
 def adopt(network: Network, classes: list[str], saved: Saved) -> None:
