@@ -3,7 +3,9 @@
 import os
 
 import matplotlib
+import pandas as pd
 import pytest
+import torch
 
 import fgvc_fast
 
@@ -18,10 +20,22 @@ def own_cache(tmp_path_factory):
     os.environ["FGVC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def table(tmp_path_factory, own_cache):
     """The label table of 40 training and 16 test photos in four classes, with boxes."""
     return fgvc_fast.make_demo_data(tmp_path_factory.mktemp("birds"), train=10, test=4, side=128)
+
+
+@pytest.fixture
+def rows(table):
+    """That table as a DataFrame with absolute paths, free to change."""
+    rows = pd.read_csv(table)
+    return rows.assign(path=[str(table.parent / path) for path in rows.path])
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,71 @@
+"""SBBlock, SB-ASPP, the coordinate attention, and the way from maps to a box."""
+
+import pytest
+import torch
+
+from fgvc_fast.nn.backbone import Features
+from fgvc_fast.nn.coordinate_attention import CoordinateAttention
+from fgvc_fast.nn.localisers import AOLM, above_quadrant_mean, scores_to_boxes
+from fgvc_fast.nn.readout import Readout
+from fgvc_fast.nn.sbaspp import SBASPP
+from fgvc_fast.nn.sbblock import SBBlock
+
+
+def randomised(module):
+    for weight in module.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
+    return module
+
+
+@pytest.mark.parametrize("shape", [(4, 24), (1, 24), (4, 24, 5, 3), (1, 24, 5, 3)])
+@pytest.mark.parametrize("branches", [2, 3])
+def test_sbblock_of_equal_inputs_is_the_input(shape, branches):
+    features = torch.randn(shape)
+    torch.testing.assert_close(randomised(SBBlock(24, [1] * branches)).train()(*[features] * branches), features)
+
+
+def test_sbblock_starts_as_its_shares_and_stays_between_its_inputs():
+    block, first, second = SBBlock(24, [1, 3]), torch.randn(4, 24), torch.randn(4, 24)
+    torch.testing.assert_close(block(first, second), first / 4 + 3 * second / 4)
+    share = (randomised(block)(first, second) - first) / (second - first)
+    assert share.min() > -1e-4 and share.max() < 1 + 1e-4 and share.std(0).mean() > 0.05
+
+
+@pytest.mark.parametrize("kind", [SBASPP, CoordinateAttention])
+@pytest.mark.parametrize("shape", [(3, 32, 7, 5), (1, 32, 2, 2)])
+def test_modules_before_the_threshold_start_as_the_identity(kind, shape):
+    module, grid = kind(32), torch.randn(shape)
+    torch.testing.assert_close(module(grid), grid)
+    assert (randomised(module)(grid) - grid).abs().max() > 0.1
+
+
+@pytest.mark.parametrize(("height", "width"), [(2, 2), (3, 3), (7, 7), (14, 14), (5, 8)])
+def test_each_cell_is_compared_with_its_own_quadrant(height, width):
+    maps = torch.randn(2, 2, height, width)
+    expected = maps.clone()
+    for rows in (slice((height + 1) // 2), slice((height + 1) // 2, None)):
+        for columns in (slice((width + 1) // 2), slice((width + 1) // 2, None)):
+            expected[..., rows, columns] -= maps[..., rows, columns].mean((2, 3), keepdim=True)
+    torch.testing.assert_close(above_quadrant_mean(maps), expected)
+
+
+def test_aolm_bounds_the_largest_region_less_what_the_earlier_block_rejects():
+    last, earlier = torch.zeros(1, 8, 8), torch.zeros(1, 1, 8, 8)
+    last[0, 2:6, 3:8] = last[0, 0, 0] = earlier[0, 0, :5, :7] = 1
+    scores = AOLM()(Features(torch.empty(0), last[:, None], last, earlier))
+    assert (scores_to_boxes(scores) * 8).tolist() == [[3, 2, 7, 5]]
+
+
+def test_refined_edges_fall_where_the_score_crosses_zero():
+    scores = torch.tensor([-3.0, 1, 1, -1]).expand(1, 1, 4, 4)  # cell centres are at 0.5, 1.5, 2.5 and 3.5
+    assert (scores_to_boxes(scores, refine=4) * 4).tolist() == [[1.25, 0, 3, 4]]
+
+
+def test_the_readout_finds_the_whole_object_from_noisy_saliency():
+    on_object = torch.zeros(60, 8, 8)
+    for mask, (x, y) in zip(on_object, torch.randint(0, 5, (60, 2)), strict=True):
+        mask[y : y + 4, x : x + 3] = 1
+    grids = 0.2 * torch.randn(60, 16, 8, 8) + on_object[:, None] * torch.randn(16, 1, 1)
+    readout = Readout(16)
+    readout.fit(grids, on_object + torch.randn(60, 8, 8))
+    assert torch.equal(readout(readout.standardise(grids))[:, 0] > 0, on_object.bool())
