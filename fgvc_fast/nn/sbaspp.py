@@ -22,5 +22,5 @@ class SBASPP(nn.Module):
         nn.init.zeros_(self.expand.weight)
 
     def forward(self, grid: Tensor) -> Tensor:
-        narrow = self.reduce(grid)
+        narrow = self.reduce(grid.contiguous())  # torch 2.11's GroupNorm crashes on a detached channels-last map
         return grid + self.expand(narrow + self.blend(*(conv(narrow).relu() for conv in self.atrous)))
