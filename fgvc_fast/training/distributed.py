@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -66,7 +67,9 @@ def parallel(learn: Any) -> Iterator[None]:
     and its one backward pass, so their gradients are averaged with it.
     """
     network = learn.model
-    learn.model = DistributedDataParallel(network, broadcast_buffers=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # torch 2.11 lacks its successor
+        learn.model = DistributedDataParallel(network, broadcast_buffers=False)
     try:
         with learn.added_cbs(_InStep()):
             yield
