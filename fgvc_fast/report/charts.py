@@ -65,11 +65,12 @@ def training_curves(history: list[dict[str, Any]]) -> Chart:
     chart, (losses, metrics) = _panels(2)
     for name, values in table.items():
         ax = losses if str(name).endswith("_loss") else metrics
-        ax.plot(table.index + 1, values, marker="o", markersize=3, label=name)
+        style = "k--o" if name == "accuracy" else "-o"  # it lies on the deciding branch's line
+        ax.plot(table.index + 1, values, style, markersize=3, label=name)
     for ax, title in ((losses, "loss"), (metrics, "on the validation photos")):
         ax.set(xlabel="epoch", ylabel=title)
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        for entry in ax.legend(frameon=False).get_texts() if ax.lines else ():
+        for entry in ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False).get_texts() if ax.lines else ():
             text, keywords = literal([entry.get_text()], 30)
             entry.set(text=text, **keywords)
     return chart

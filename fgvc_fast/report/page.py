@@ -22,7 +22,7 @@ from fgvc_fast.report.passes import where_it_looks
 from fgvc_fast.report.suspects import find_suspects, untuned_backbone
 
 # How many of each the page shows. Only the table of classes grows with the data.
-SHOWN = {"classes": 12, "pairs": 6, "mistakes": 18, "looks": 9, "suspects": 18, "listed": 500}
+SHOWN = {"classes": 12, "pairs": 6, "mistakes": 15, "looks": 8, "suspects": 15, "listed": 500}
 
 
 def _short_path(path: str) -> str:
