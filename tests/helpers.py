@@ -1,6 +1,7 @@
 """Small things that several test files share."""
 
 import os
+import signal
 import subprocess
 import sys
 from unittest import mock
@@ -10,6 +11,7 @@ from conftest import TINY
 from fastai.callback.core import Callback
 
 import fgvc_fast
+from fgvc_fast.cli import main
 
 
 def tiny_learner(table, preset=None, *, augment=None, **changes):
@@ -60,6 +62,12 @@ def python(*arguments, executable=sys.executable, env=None, **options):
     done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=900, **options)
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
+
+
+def command_line(arguments):
+    """Be the `fgvc` command, as a terminal would start it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.exit(main(arguments))
 
 
 class OnEvent(Callback):
