@@ -34,7 +34,7 @@ from fgvc_fast.recipes import Recipe, make_recipe
 from fgvc_fast.training.distributed import join, rank_and_count
 from fgvc_fast.training.fine_tuning import run_fine_tuning
 from fgvc_fast.training.loop import NetworkLearner
-from fgvc_fast.training.passes import sample
+from fgvc_fast.training.passes import calibrate, sample
 from fgvc_fast.training.run_folder import choose_folder
 from fgvc_fast.training.saving import adopt, check_rebuildable, to_saved, validate_on_unseen
 
@@ -75,7 +75,7 @@ class FgvcLearner(NetworkLearner):
             )
         check_rebuildable(self)
         if is_first_process():
-            write(to_saved(self), choose_folder(out, self.dls.photos))
+            write(to_saved(self, calibrate(self)[0]), choose_folder(out, self.dls.photos))
 
     def show_results(
         self, ds_idx: int = 1, dl: Any = None, max_n: int = 9, shuffle: bool = True, **kwargs: Any
@@ -171,7 +171,11 @@ def fgvc_learner(
     )
     learn.origin = origin
     if start.start and earlier:
-        learn.fitted, learn.tuned, learn.started_from = earlier.fitted, True, Path(start.start).expanduser().resolve()
+        learn.fitted, learn.tuned, learn.started_from = (
+            earlier.fitted,
+            earlier.tuned,
+            Path(start.start).expanduser().resolve(),
+        )
     learn.freeze_to(recipe.frozen_groups)
     return learn
 

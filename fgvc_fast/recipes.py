@@ -36,9 +36,10 @@ class Recipe:
     layer: str | None = option(None, "dmcfn: the layer that the fine networks pool; the stride-16 stage by default")
     fusion: str = option("regularised", "dmcfn: how the four features are joined", choices=("regularised", "concat"))
 
-    epochs: int = option(10, "passes over the training photos; 0 fits only the classifier, on frozen features", least=0)
+    epochs: int = option(8, "passes over the training photos; 0 fits only the classifier, on frozen features", least=0)
     batch_size: int = option(16, "photos in a step; lowered to fit the training set and the GPU's memory", least=1)
     warm_start: bool = option(True, "fit the classifier to frozen features before the first step")
+    refit: bool = option(True, "fit the classifier again, to the tuned features, after the last step")
     optimizer: str = option("adamw", "AdamW, or SGD with momentum 0.9", choices=("adamw", "sgd"))
     schedule: str = option(
         "cosine", "warm-up then cosine decay, or one tenfold cut after three quarters", choices=("cosine", "step")
@@ -48,16 +49,17 @@ class Recipe:
         None, "the rate of the backbone's top as a share of `lr`; by default what suits the backbone", least=0
     )
     layer_decay: float = option(
-        0.8, "each lower sixth of the backbone learns at this share of the rate above it", least=0, most=1
+        0.75, "each lower sixth of the backbone learns at this share of the rate above it", least=0, most=1
     )
     frozen_groups: int = option(1, "how many sixths of the backbone, from the input up, stay frozen", least=0, most=6)
     batch_norm: str = option(
         "frozen",
-        "BatchNorm statistics: kept as pretrained, learned for each view, or shared by the views",
+        "BatchNorm: kept as pretrained, with statistics learned for each view, or with shared statistics",
         choices=("frozen", "per_view", "shared"),
     )
     weight_decay: float = option(0.05, "weight decay", least=0)
     label_smoothing: float = option(0.1, "label smoothing", least=0, most=0.9)
+    dropout: float = option(0.0, "dropout before the classifiers", least=0, most=0.9)
     mixup: float = option(0.0, "MixUp's alpha; 0 switches it off", least=0)
     min_crop: float = option(
         0.5, "the least share of a photo that the default augmentation keeps; 1 only flips", least=0.05, most=1
@@ -77,6 +79,7 @@ _PAPER = Recipe(
     epochs=24,
     batch_size=6,
     warm_start=False,
+    refit=False,
     optimizer="sgd",
     schedule="step",
     layer_decay=1,
@@ -84,6 +87,7 @@ _PAPER = Recipe(
     batch_norm="per_view",
     weight_decay=1e-4,
     label_smoothing=0,
+    dropout=0.5,
     mixup=0.1,
     min_crop=1,
 )
@@ -96,7 +100,7 @@ PRESETS = {
         _PAPER, backbone="resnet50.tv_in1k", localiser="aolm", sbblock=False, raw_weight=1, part_weight=1, mixup=0
     ),
     "plain": Recipe(localiser="none", parts=0),
-    "dmcfn": Recipe(network="dmcfn", backbone="vgg16.tv_in1k", size=224, parts=0, epochs=20),
+    "dmcfn": Recipe(network="dmcfn", backbone="vgg16.tv_in1k", size=224, parts=0, epochs=16, dropout=0.5),
 }
 DEFAULT_PRESET = "best"
 

@@ -9,15 +9,15 @@ from torch import Tensor
 from fgvc_fast.callbacks.crops import PartCrops
 from fgvc_fast.nn.graphs import Replayed
 
-# Only the localiser's own weights get this gradient, so the weight matters under SGD and not under Adam.
-LOSS_WEIGHT = 2
+# Only the localiser's own weights get this gradient. Adam ignores its scale; under SGD it would be too small to teach.
+GRADIENT_SCALE = 300
 
 
 class HoldLocaliser(Callback):
     """Teaches CAOLM to keep finding what a frozen copy of the network, taken when the fit began, finds.
 
     A backbone that learns classes drifts to the parts that tell them apart, and boxes drawn from it shrink. The copy
-    costs one raw-view pass without gradients, and is dropped when the fit ends.
+    sees the raw views of a quarter of each batch, and is dropped when the fit ends.
     """
 
     order, run_valid = PartCrops.order + 1, False
@@ -40,8 +40,11 @@ class HoldLocaliser(Callback):
 
     def after_pred(self) -> None:
         if self.views.scores is not None:
-            (lesson,) = self._teach(self.views.source)
-            self.views.penalties["localiser"] = LOSS_WEIGHT * self.network.localiser.loss(self.views.scores, lesson)
+            taught = max(2, len(self.views.source) // 4)
+            (lesson,) = self._teach(self.views.source[:taught])
+            loss = self.network.localiser.loss(self.views.scores[:taught], lesson)
+            scale = GRADIENT_SCALE if self.recipe.optimizer == "sgd" else 1
+            self.views.penalties["localiser"] = loss.detach() + scale * (loss - loss.detach())
 
     def after_fit(self) -> None:
         self.teacher = self._teach = None

@@ -18,7 +18,7 @@ from fgvc_fast.recipes import Recipe
 
 FORMAT = 1
 WEIGHTS, SETTINGS = "model.safetensors", "model.json"
-_KEYS = ("classes", "recipe", "steps", "source_side", "weights_crc32", "history", "run")
+_KEYS = ("classes", "recipe", "steps", "source_side", "weights_crc32", "history", "tuned", "run")
 
 
 @dataclass
@@ -31,6 +31,7 @@ class Saved:
     source_side: int
     fitted: set[str]  # the SHA-256 of each photo it was trained on
     history: list[dict[str, Any]]  # one row an epoch
+    tuned: bool  # whether the backbone has taken gradient steps
     run: dict[str, Any] | None = None  # from `fine_tune`: its data and settings, and whether it finished
 
 
@@ -47,6 +48,7 @@ def write(saved: Saved, folder: str | Path) -> None:
         "source_side": saved.source_side,
         "weights_crc32": zlib.crc32(weights),
         "history": saved.history,
+        "tuned": saved.tuned,
         "run": saved.run,
     }
     with replacing(Path(folder) / SETTINGS) as settings_file:
@@ -88,7 +90,14 @@ def read(folder: str | Path) -> Saved:
         predictor = Predictor(build_network(recipe, len(classes)), "object" in content["steps"]).eval()
         predictor.load_state_dict(tensors)
         return Saved(
-            predictor, recipe, classes, content["source_side"], set(digests), content["history"], content["run"]
+            predictor,
+            recipe,
+            classes,
+            content["source_side"],
+            set(digests),
+            content["history"],
+            content["tuned"],
+            content["run"],
         )
     except (TypeError, RuntimeError) as error:
         reason = " ".join(str(error).split())[:200]

@@ -86,13 +86,20 @@ class Model:
             except InputError as error:
                 return item, error
 
-        ready = prefetched(attempt, items, ahead=2 * batch_size, threads=16)
+        def fetch(batch: list, prediction: Prediction) -> tuple[list, list, Prediction]:
+            return *map(list, zip(*batch, strict=True)), Prediction(*(column.cpu() for column in prediction))  # type: ignore[return-value]
+
+        ready, running = prefetched(attempt, items, ahead=2 * batch_size, threads=16), None
         while batch := list(itertools.islice(ready, batch_size)):
             pixels = torch.empty(len(batch), side, side, 3, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
             for slot, (_, view) in zip(pixels.numpy(), batch, strict=True):
                 slot[:] = view.pixels if isinstance(view, View) else 0
-            prediction = Prediction(*(column.cpu() for column in self(pixels)))
-            yield [item for item, _ in batch], [view for _, view in batch], prediction
+            finished = running and fetch(*running)
+            running = batch, self(pixels)  # a GPU works on this while the caller handles the batch before
+            if finished:
+                yield finished
+        if running:
+            yield fetch(*running)
 
     def stream(self, inputs: Any, **options: Any) -> Iterator[pd.DataFrame]:
         """The rows of `predict`, a few hundred at a time, so that memory stays flat however many photos there are."""

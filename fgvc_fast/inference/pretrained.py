@@ -12,14 +12,20 @@ from fgvc_fast.nn.backbone import Backbone
 _HEADS = ("head.", "fc.", "classifier.", "pre_logits.")  # what the adapter removes
 
 
+def cached_weights(backbone: Backbone) -> str | None:
+    """The backbone's published weights, if they are on this machine."""
+    repository = backbone.net.pretrained_cfg.get("hf_hub_id")
+    file = repository and try_to_load_from_cache(repository, "model.safetensors")
+    return file if isinstance(file, str) else None
+
+
 def weights_file(backbone: Backbone) -> str:
     """The backbone's weights in the Hugging Face cache. The network is used only if they are not there yet."""
     repository = backbone.net.pretrained_cfg.get("hf_hub_id")
     if not repository:
         raise InputError(f"timm names no pretrained weights for {backbone.name!r}. Give a file with --weights.")
-    cached = try_to_load_from_cache(repository, "model.safetensors")
     try:
-        return cached if isinstance(cached, str) else hf_hub_download(repository, "model.safetensors")
+        return cached_weights(backbone) or hf_hub_download(repository, "model.safetensors")
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
         raise InputError(
             f"The weights of {backbone.name!r} could not be downloaded ({str(error).strip().splitlines()[0]}). "

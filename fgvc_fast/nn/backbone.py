@@ -101,6 +101,9 @@ class Backbone(nn.Module):
         if isinstance(self.net, VisionTransformer) and self.net.cls_token is not None:
             self.kind = "attention"
         self.statistics = nn.ModuleDict()
+        self.learning_norms = batch_norm != "frozen" and bool(self._norms())
+        for norm in [] if self.learning_norms else self._norms():
+            norm.requires_grad_(False)
         self._measure()
         self.train()
         self.copy_statistics()
@@ -161,12 +164,13 @@ class Backbone(nn.Module):
         return max(2, int(side / self.stride + 0.5)) * self.stride
 
     def depth_groups(self) -> list[list[nn.Parameter]]:
-        """The parameters in `DEPTH_GROUPS` runs of layers, from the input up. A shallow net leaves some empty."""
+        """The trainable parameters in `DEPTH_GROUPS` runs of layers, from the input up. Some may be empty."""
         layers = list(group_parameters(self.net, self.net.group_matcher()).values())
         groups: list[list[nn.Parameter]] = [[] for _ in range(DEPTH_GROUPS)]
         for depth, layer in enumerate(layers):  # the stem joins the first block
             groups[max(depth - 1, 0) * DEPTH_GROUPS // max(len(layers) - 1, 1)] += map(self.net.get_parameter, layer)
-        return groups
+        fixed = set() if self.learning_norms else {weight for norm in self._norms() for weight in norm.parameters()}
+        return [[weight for weight in group if weight not in fixed] for group in groups]
 
     def _norms(self) -> list[Any]:
         return [module for module in self.net.modules() if isinstance(module, _BatchNorm)]
@@ -199,11 +203,11 @@ class Backbone(nn.Module):
             norm.eval()
         return self
 
-    def half_type(self, device: torch.device) -> torch.dtype | None:
+    def half_type(self, device: torch.device, training: bool = False) -> torch.dtype | None:
         """The type this pass computes in: the caller's autocast type if there is one, else what `precision` asks."""
         if torch.is_autocast_enabled(device.type):
             return torch.get_autocast_dtype(device.type)
-        return half_type(self.precision, device, self.training or self.quick)
+        return half_type(self.precision, device, training or self.training or self.quick, self.learning_norms)
 
     def forward(self, images: Tensor, view: str = "raw", replay: bool = True) -> Features:
         if replay and self.replayer and self.training and torch.is_grad_enabled():

@@ -4,6 +4,7 @@ It needs only class means and one covariance, so it takes no gradient steps, and
 photos times classes.
 """
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -18,17 +19,19 @@ _CHUNK = 4096
 
 
 def fit_log_temperature(logits: Tensor, labels: Tensor, spread: float) -> tuple[float, float]:
-    """The log temperature of least loss under a N(0, spread^2) prior, and that loss.
+    """The log temperature of least Brier score under a N(0, spread^2) prior, and that score.
 
-    The prior keeps it finite when every photo is classified right.
+    Log loss would let a few gross errors make every other answer timid. The prior keeps the temperature finite when
+    every photo is classified right.
     """
-    logits, labels = logits.detach().float().cpu(), labels.cpu()
+    logits = logits.detach().float()
 
     def loss(log_temperature: float) -> float:
-        scaled = logits * torch.tensor(-log_temperature).exp()
-        return F.cross_entropy(scaled, labels, reduction="sum").item() + (log_temperature / spread) ** 2 / 2
+        chances = (logits * math.exp(-log_temperature)).softmax(1)
+        brier = chances.square().sum() - 2 * chances.gather(1, labels[:, None]).sum() + len(labels)
+        return 2 * brier.item() + (log_temperature / spread) ** 2 / 2
 
-    best = minimize_scalar(loss, bounds=(-8, 8), method="bounded", options={"xatol": 5e-3})
+    best = minimize_scalar(loss, bounds=(-3, 3), method="bounded", options={"xatol": 5e-3})
     return float(best.x), float(best.fun)
 
 
@@ -84,7 +87,7 @@ def _tune(features: Tensor, labels: Tensor, folds: list[tuple[Moments, Tensor]])
         best, second = logits.topk(2).values.T
         unit = float((best - second).median().clamp(1e-6, 1e6)) / 5  # the prior's centre: a typical lead of 5
         log_temperature, loss = fit_log_temperature(logits / unit, truth, spread=1)
-        trials.append((loss, shrinkage, unit * float(torch.tensor(log_temperature).exp())))
+        trials.append((loss, shrinkage, unit * math.exp(log_temperature)))
     return min(trials)[1:]
 
 
@@ -94,6 +97,20 @@ def fit_discriminant(features: Tensor, labels: Tensor, classes: int) -> tuple[Te
     everything = Moments(features, labels, classes, torch.arange(len(labels), device=labels.device))
     weight, bias = everything.classifier(shrinkage)
     return weight / temperature, bias / temperature
+
+
+def fit_smoothed(features: Tensor, labels: Tensor, classes: int, smoothing: float) -> tuple[Tensor, Tensor]:
+    """Weight and bias from which training with label smoothing can start: a ridge regression on its ideal logits.
+
+    Smoothing wants all wrong classes equally unlikely. The discriminant rules most of them out by far, and the first
+    steps would bend the backbone to undo that.
+    """
+    moments = Moments(features, labels, classes, torch.arange(len(labels), device=labels.device))
+    factor = moments.factor(0.3)
+    weight = torch.linalg.solve(factor @ factor.T + moments.means.T @ moments.means / classes, moments.means.T).T
+    lead = (weight * moments.means).sum(1).mean() * classes / (classes - 1)  # of a class mean's own logit
+    weight *= math.log(1 + classes * (1 - smoothing) / smoothing) / lead.clamp(min=1e-3)
+    return weight, -weight @ moments.centre
 
 
 def out_of_fold(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:

@@ -69,7 +69,7 @@ class DMCFN(Network):
                 for name in SCALES
             }
         )
-        self.dropout = nn.Dropout(0.5)
+        self.dropout = nn.Dropout(recipe.dropout)
         self.alone = nn.ModuleDict({name: nn.Linear(WIDTH, classes) for name in ("coarse", *SCALES)})
         self.fusion = RegularisedFusion(len(self.alone), WIDTH) if recipe.fusion == "regularised" else None
         self.classifier = nn.Linear(WIDTH if self.fusion else len(self.alone) * WIDTH, classes)

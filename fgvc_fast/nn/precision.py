@@ -16,14 +16,15 @@ def choose_device(name: str | torch.device | None) -> torch.device:
         raise InputError(f"The device {name!r} cannot be used here ({reason}). Set --device to cpu or cuda.") from None
 
 
-def half_type(precision: str, device: torch.device, training: bool) -> torch.dtype | None:
+def half_type(precision: str, device: torch.device, training: bool, learning_norms: bool) -> torch.dtype | None:
     """The type that a backbone autocasts to, or None for fp32.
 
-    "auto" is bf16 where the hardware has it natively and fp16 on older GPUs. A CPU predicts in fp32 unless asked,
-    so that a model gives the same answers on every CPU and in ONNX.
+    "auto" is bf16 where the hardware has it natively and fp16 on older GPUs. BatchNorm that learns its statistics
+    takes fp16 on any GPU, because torch gives only that to cuDNN's faster kernels. A CPU predicts in fp32 unless
+    asked, so that a model gives the same answers on every CPU and in ONNX.
     """
     if precision == "auto" and device.type == "cuda":
-        precision = "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
+        precision = "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 and not learning_norms else "fp16"
     elif precision == "auto" and device.type == "cpu" and training and torch.cpu._is_avx512_bf16_supported():
         precision = "bf16"
     return {"bf16": torch.bfloat16, "fp16": torch.float16 if device.type == "cuda" else None}.get(precision)

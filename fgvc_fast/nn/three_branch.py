@@ -38,15 +38,18 @@ class ThreeBranch(Network):
             )
         self.fuse = SBBlock(backbone.width, FUSION_SHARES) if crops and recipe.sbblock else None
         self.appm = APPM()
-        self.classifier = nn.Linear(backbone.width, classes)
+        self.dropout, self.classifier = nn.Dropout(recipe.dropout), nn.Linear(backbone.width, classes)
 
         self.branch_weights = {"raw": recipe.raw_weight}
         if crops:
             self.branch_weights |= {"object": 1} | ({"parts": recipe.part_weight} if recipe.parts else {})
 
+    def _classify(self, pooled: Tensor) -> Tensor:
+        return self.classifier(self.dropout(pooled))
+
     def forward(self, source: Tensor) -> Views:
         raw = self.backbone(resize(source, self.raw_side))
-        return Views(source, raw, raw.pooled, {"raw": self.classifier(raw.pooled)})
+        return Views(source, raw, raw.pooled, {"raw": self._classify(raw.pooled)})
 
     def find_object(self, views: Views) -> Tensor:
         assert self.localiser is not None, "this recipe has no localiser"
@@ -57,7 +60,7 @@ class ThreeBranch(Network):
         pixels = crop(views.source, scale_boxes(boxes, self.margin)[:, None], self.object_side)
         views.object_box, views.object = boxes, (seen := self.backbone(pixels, "object"))
         views.embedding = self.fuse(views.raw.pooled, seen.pooled) if self.fuse else seen.pooled
-        views.logits["object"], views.deciding = self.classifier(views.embedding), "object"
+        views.logits["object"], views.deciding = self._classify(views.embedding), "object"
 
     def propose_parts(self, views: Views) -> Tensor:
         """APPM's seven boxes (B, 7, 4) within the object view, or within the raw view if there is none."""
@@ -70,7 +73,7 @@ class ThreeBranch(Network):
             drawn = torch.rand(boxes.shape[:2], device=boxes.device).topk(count).indices
             boxes = boxes.gather(1, drawn[..., None].expand(-1, -1, 4))
         seen = self.backbone(crop(views.source, boxes, self.part_side), "part")
-        views.part_boxes, views.logits["parts"] = boxes, self.classifier(seen.pooled).unflatten(0, boxes.shape[:2])
+        views.part_boxes, views.logits["parts"] = boxes, self._classify(seen.pooled).unflatten(0, boxes.shape[:2])
 
     def probes(self, crops: bool) -> list[Probe]:
         return [(self.classifier, lambda source: self.infer(source, crops).embedding)]

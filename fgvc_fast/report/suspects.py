@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 import torch
-from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
 
 from fgvc_fast.inference.model import Model
-from fgvc_fast.inference.pretrained import load_pretrained
+from fgvc_fast.inference.pretrained import cached_weights, load_pretrained
 from fgvc_fast.nn.backbone import Backbone
 from fgvc_fast.nn.discriminant import out_of_fold
 from fgvc_fast.report.passes import pooled_features
@@ -35,11 +34,9 @@ def untuned_backbone(model: Model) -> Backbone | None:
     A tuned backbone has learned the wrong labels too, so its features agree with them.
     """
     own = model.predictor.network.backbone
-    if not model.history and not model.recipe.epochs:
+    if not model.saved.tuned:
         return own
-    repository = own.net.pretrained_cfg.get("hf_hub_id")
-    file = try_to_load_from_cache(repository, "model.safetensors") if repository else None
-    if not isinstance(file, str):
+    if not (file := cached_weights(own)):
         return None
     with torch.random.fork_rng(devices=[]):
         backbone = Backbone(own.name)

@@ -55,11 +55,12 @@ def run_fine_tuning(learn: Any, options: RunOptions, cbs: list[Callback], began:
     learn.freeze_to(recipe.frozen_groups)
     if recipe.epochs and not fixed:
         fit_batch_to_memory(learn)
-    frozen_stage = not checkpoint and (not recipe.epochs or (recipe.warm_start and not learn.classifier_fitted))
+    frozen_stage = not checkpoint and (recipe.warm_start or not recipe.epochs)
     # Later probes read layers that are still random, which serves only a run without steps.
     probes = learn.network.probes(learn.crops)[: 1 if recipe.epochs else None] if frozen_stage else []
     passed = learn.dls.train.n * len(probes)
-    passed += min(learn.dls.train.n, DESCRIBED_PHOTOS) * bool(run and recipe.epochs)
+    if recipe.epochs:
+        passed += learn.dls.train.n if recipe.refit else min(learn.dls.train.n, DESCRIBED_PHOTOS) * bool(run)
 
     frozen, stop = None, None
     with learn.replaying() if recipe.epochs else nullcontext():
@@ -67,7 +68,7 @@ def run_fine_tuning(learn: Any, options: RunOptions, cbs: list[Callback], began:
         plan, seconds = make_plan(learn, recipe.epochs, passed, left, fixed, done)
         _announce_plan(plan, done, seconds, learn.dls.device)
         if probes:
-            frozen = fit_classifiers(learn, probes)
+            frozen = fit_classifiers(learn, probes, recipe.label_smoothing if plan.steps else 0)
         learn.record_fitting(tuned=bool(plan.steps))
         if plan.steps:
             frozen, cbs = None, [Schedule(plan, recipe, done), *cbs, *([Restore(checkpoint)] if checkpoint else [])]
@@ -77,6 +78,8 @@ def run_fine_tuning(learn: Any, options: RunOptions, cbs: list[Callback], began:
             torch.manual_seed(recipe.seed)
             try:
                 learn.run_epochs(plan.epochs, lr=recipe.lr, cbs=cbs, reset_opt=True)
+                if recipe.refit:
+                    frozen = fit_classifiers(learn, learn.network.probes(learn.crops)[-1:])
             except (KeyboardInterrupt, DivergedError) as error:
                 stop = error
     _finish(learn, run, frozen, stop)
@@ -86,14 +89,17 @@ def _finish(learn: Any, run: RunFolder | None, frozen: Any, stop: BaseException 
     learn.interrupted = isinstance(stop, KeyboardInterrupt)
     if learn.interrupted:
         say("Interrupted. Keeping the model as it is now; the same call resumes from the last checkpoint.")
+    held_out, accuracy = calibrate(learn)
+    say(f"Validation accuracy: {accuracy:.1%} on {len(held_out):,} photos.")
     if run and is_first_process():
         about = {"identity": run.identity, "finished": stop is None}
-        write(to_saved(learn, frozen=frozen, most_photos=100 if stop else DESCRIBED_PHOTOS, run=about), run.folder)
+        write(
+            to_saved(learn, held_out, frozen=frozen, most_photos=100 if stop else DESCRIBED_PHOTOS, run=about),
+            run.folder,
+        )
         if stop is None:
             remove(run.checkpoint)
         say(f"Saved the model in {run.folder}.")
-    else:
-        calibrate(learn)
     if isinstance(stop, DivergedError):
         raise stop
     if stop is None:
@@ -103,7 +109,7 @@ def _finish(learn: Any, run: RunFolder | None, frozen: Any, stop: BaseException 
 def _reopen(learn: Any, run: RunFolder) -> None:
     saved = read(run.folder)
     learn.network.load_state_dict(saved.predictor.network.state_dict())
-    learn.record_fitting(tuned=bool(saved.recipe.epochs))
+    learn.record_fitting(tuned=saved.tuned)
     learn.history, learn.interrupted = saved.history, False
     if is_first_process():
         remove(run.checkpoint)

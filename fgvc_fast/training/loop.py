@@ -24,7 +24,6 @@ from fgvc_fast.data.loaders import PhotoLoaders
 from fgvc_fast.errors import InputError
 from fgvc_fast.nn.graphs import replayed_training
 from fgvc_fast.nn.network import Network
-from fgvc_fast.nn.precision import half_type
 from fgvc_fast.options import ComputeOptions
 from fgvc_fast.progress import is_first_process, is_watched, say_row
 from fgvc_fast.recipes import Recipe
@@ -106,9 +105,7 @@ class NetworkLearner(Learner):
             stack.enter_context(self.replaying())
             if self.dls.train.ranks > 1:
                 stack.enter_context(parallel(self))
-            if half_type(self.compute.precision, device, True) == torch.float16 and not hasattr(
-                self, "mixed_precision"
-            ):
+            if self.network.backbone.half_type(device, True) == torch.float16 and not hasattr(self, "mixed_precision"):
                 stack.enter_context(self.added_cbs(MixedPrecision()))  # for its loss scaling
             stack.callback(setattr, self, "fitting", False)
             self.fitting = True

@@ -22,8 +22,8 @@ def rate_shares(recipe: Recipe, backbone: Backbone) -> list[float]:
     top = recipe.backbone_lr
     if top is None and recipe.optimizer == "sgd":
         top = 1
-    elif top is None:  # Adam moves every weight alike, which self-supervised ViTs and unnormalised CNNs bear least
-        top = {"attention": 0.03, "sum": 0.06 if recipe.batch_norm == "frozen" else 0.2, "norm": 0.15}[backbone.kind]
+    elif top is None:  # Adam moves every weight alike, so a wider ViT needs a lower rate
+        top = min(0.1, 40 / backbone.width) if backbone.kind == "attention" else 0.2
     return [top * recipe.layer_decay**depth for depth in reversed(range(DEPTH_GROUPS))] + [1]
 
 

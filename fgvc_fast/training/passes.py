@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fgvc_fast.data.loaders import Photo
-from fgvc_fast.nn.discriminant import fit_discriminant, fit_log_temperature
+from fgvc_fast.nn.discriminant import fit_discriminant, fit_log_temperature, fit_smoothed
 from fgvc_fast.nn.localisers import CAOLM
 from fgvc_fast.nn.network import Probe
 from fgvc_fast.progress import progress
@@ -69,20 +69,26 @@ def fit_readout(learn: Any) -> None:
 
 
 @torch.no_grad()
-def fit_classifiers(learn: Any, probes: list[Probe]) -> tuple[Tensor, Tensor]:
-    """The frozen stage: fit each classifier to its features. Gives the last one's features and labels."""
+def fit_classifiers(learn: Any, probes: list[Probe], smoothing: float = 0) -> tuple[Tensor, Tensor]:
+    """The frozen stage: fit each classifier to its features. Gives the last one's features and labels.
+
+    `smoothing` is the label smoothing of the training that is to follow, if any.
+    """
     for layer, features_of in probes:
         features, labels = collect(
             learn, learn.dls.train.items, lambda source, f=features_of: [f(source)], "Frozen features", quick=True
         )  # type: ignore[misc]
-        weight, bias = fit_discriminant(features, labels, layer.out_features)
+        if smoothing:
+            weight, bias = fit_smoothed(features, labels, layer.out_features, smoothing)
+        else:
+            weight, bias = fit_discriminant(features, labels, layer.out_features)
         layer.weight.copy_(weight)
         layer.bias.copy_(bias)
     return features, labels
 
 
-def calibrate(learn: Any) -> Tensor:
-    """Set the temperature from the validation photos, and give their embeddings.
+def calibrate(learn: Any) -> tuple[Tensor, float]:
+    """Set the temperature from the validation photos, and give their embeddings and accuracy.
 
     A classifier on frozen features was calibrated out of fold, on more photos, so only strong evidence moves it.
     """
@@ -93,6 +99,6 @@ def calibrate(learn: Any) -> Tensor:
         return views.logits[views.deciding], views.embedding
 
     logits, embeddings, labels = collect(learn, learn.dls.valid.items, outputs, "Calibrating", quick=False)
-    log_temperature, _ = fit_log_temperature(logits, labels, spread=0.5 if learn.tuned else 0.08)
+    log_temperature, _ = fit_log_temperature(logits, labels, spread=0.7 if learn.tuned else 0.08)
     network.temperature.fill_(np.exp(log_temperature))
-    return embeddings
+    return embeddings, (logits.argmax(1) == labels).float().mean().item()

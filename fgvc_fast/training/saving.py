@@ -13,7 +13,7 @@ from fgvc_fast.nn.boxes import to_source
 from fgvc_fast.nn.network import Network
 from fgvc_fast.nn.predictor import Predictor
 from fgvc_fast.progress import say
-from fgvc_fast.training.passes import calibrate, collect, sample
+from fgvc_fast.training.passes import collect, sample
 
 DESCRIBED_PHOTOS = 1000  # training photos from which the classes' means are taken, for `unknown`
 
@@ -47,14 +47,17 @@ def check_rebuildable(learn: Any) -> None:
 
 def to_saved(
     learn: Any,
+    held_out: Tensor,
     *,
     frozen: tuple[Tensor, Tensor] | None = None,
     most_photos: int = DESCRIBED_PHOTOS,
     run: dict | None = None,
 ) -> Saved:
-    """Calibrate the learner and learn what its classes look like, from `frozen` features if they are still current."""
+    """Learn what the classes look like, from `frozen` features if they are still current, and what passes for known.
+
+    `held_out` holds the validation photos' embeddings, from `calibrate`.
+    """
     network, classes = learn.network, list(learn.dls.vocab)
-    held_out = calibrate(learn)
     items = sample(learn.dls.train.items, max(most_photos, 3 * len(classes)))
     embeddings, labels = frozen or collect(
         learn,
@@ -65,7 +68,9 @@ def to_saved(
     )
     predictor = Predictor(network, learn.crops)
     predictor.familiarity.fit(embeddings, labels, held_out)
-    return Saved(predictor, learn.recipe, classes, learn.dls.valid_ds.cache.side, learn.fitted, learn.history, run)
+    return Saved(
+        predictor, learn.recipe, classes, learn.dls.valid_ds.cache.side, learn.fitted, learn.history, learn.tuned, run
+    )
 
 
 def validate_on_unseen(dls: Any, fitted: set[str]) -> None:

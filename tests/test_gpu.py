@@ -1,0 +1,120 @@
+"""The GPU's fast paths against the plain result. Skipped without one."""
+
+import copy
+
+import pytest
+import torch
+from fastai.callback.training import GradientAccumulation
+from fastai.learner import load_learner
+
+import fgvc_fast
+from fgvc_fast.nn.build import build_network
+from fgvc_fast.nn.graphs import replayed_training
+from fgvc_fast.options import ComputeOptions
+from fgvc_fast.recipes import make_recipe
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+SMALL = {"pretrained": False, "size": 96, "batch_size": 8}
+CASES = [
+    ("best", "test_vit"),
+    ("best", "test_resnet"),
+    ("paper", "test_resnet"),
+    ("mmal", "test_resnet"),
+    ("dmcfn", "test_resnet"),
+]
+
+
+def on_gpu(preset, backbone):
+    network = build_network(make_recipe(preset, backbone=backbone, size=96), 4)
+    network.place(torch.device("cuda"), ComputeOptions(precision="fp32"))
+    return network.train()
+
+
+def backward(network, source, seed):
+    torch.manual_seed(seed)
+    views = network.infer(source, True)
+    if "parts" in network.branch_weights:
+        network.see_parts(views, network.propose_parts(views))
+    sum(logits.logsumexp(-1).mean() for logits in views.logits.values()).backward()
+
+
+@pytest.mark.parametrize("preset, backbone", CASES[:4])
+def test_localising_and_cropping_never_wait_for_the_device(preset, backbone):
+    network, source = on_gpu(preset, backbone), torch.rand(4, 3, 128, 128, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        backward(network, source, 0)
+        with pytest.raises(RuntimeError, match="synchroniz"):
+            source.sum().item()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("preset, backbone", CASES)
+def test_replayed_passes_give_the_ordinary_gradients_and_statistics(preset, backbone):
+    plain = on_gpu(preset, backbone)
+    replayed = copy.deepcopy(plain)
+    with replayed_training(replayed.backbone), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for step in range(4):
+            source = torch.rand(4, 3, 128, 128, device="cuda")
+            for network in (plain, replayed):
+                if step % 2 == 0:  # odd steps accumulate
+                    network.zero_grad()
+                backward(network, source, step)
+            expected, actual = (
+                torch.cat([p.grad.flatten() for p in n.backbone.parameters()]) for n in (plain, replayed)
+            )
+            assert (actual - expected).norm() < 1e-2 * expected.norm()
+        assert replayed.backbone.replayer.recordings
+    torch.testing.assert_close(replayed.state_dict(), plain.state_dict(), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+@pytest.mark.parametrize("preset, backbone", [CASES[0], CASES[2]])
+def test_a_model_trained_on_a_gpu_predicts_alike_everywhere(table, tmp_path, preset, backbone, precision):
+    learn = fgvc_fast.fine_tune(
+        table, preset=preset, backbone=backbone, epochs=2, warm_start=False, precision=precision, out=tmp_path / "run",
+        checkpoint_seconds=0, cbs=GradientAccumulation(16), **SMALL,
+    )  # fmt: skip
+    learn.export(tmp_path / "learner.pkl")
+    paths = [row.path for row in learn.dls.valid.items] * 3
+    expected = learn.get_preds()[0].amax(1).repeat(3).numpy()
+    for options in ({"device": "cpu"}, {"graphs": False}, {"graphs": True}):
+        found = fgvc_fast.load(tmp_path / "run", **options).predict(paths, batch_size=4)
+        assert found.confidence.to_numpy() == pytest.approx(expected, abs=0.03)
+    with pytest.warns(UserWarning, match="pickle"):
+        exported = load_learner(tmp_path / "learner.pkl")
+    assert exported.predict(paths[0])[2].max().item() == pytest.approx(expected[0], abs=0.03)
+
+
+def test_a_gpu_run_resumes(table, tmp_path):
+    from fastai.callback.core import Callback
+
+    class Stop(Callback):
+        def after_step(self):
+            if self.epoch == 1:
+                raise KeyboardInterrupt
+
+    options = {
+        "backbone": "test_vit",
+        "epochs": 3,
+        "precision": "fp16",
+        "warm_start": False,
+        "checkpoint_seconds": 0,
+    } | SMALL
+    assert fgvc_fast.fine_tune(table, out=tmp_path / "a", cbs=Stop(), **options).interrupted
+    resumed, whole = (fgvc_fast.fine_tune(table, out=tmp_path / name, **options) for name in "ab")
+    assert len(resumed.history) == 3
+    torch.testing.assert_close(resumed.network.classifier.weight, whole.network.classifier.weight, atol=2e-3, rtol=0)
+
+
+def test_the_batch_shrinks_to_fit_the_memory(table, tmp_path):
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + 4e9
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        options = {"backbone": "resnet50", "pretrained": False, "batch_size": 32, "epochs": 1}
+        learn = fgvc_fast.fine_tune(table, preset="paper", out=tmp_path, **options)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert 1 <= learn.dls.train.bs < 8 and len(learn.history) == 1
