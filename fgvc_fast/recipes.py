@@ -36,7 +36,7 @@ class Recipe:
     layer: str | None = option(None, "dmcfn: the layer that the fine networks pool; the stride-16 stage by default")
     fusion: str = option("regularised", "dmcfn: how the four features are joined", choices=("regularised", "concat"))
 
-    epochs: int = option(8, "passes over the training photos; 0 fits only the classifier, on frozen features", least=0)
+    epochs: int = option(6, "passes over the training photos; 0 fits only the classifier, on frozen features", least=0)
     batch_size: int = option(16, "photos in a step; lowered to fit the training set and the GPU's memory", least=1)
     warm_start: bool = option(True, "fit the classifier to frozen features before the first step")
     refit: bool = option(True, "fit the classifier again, to the tuned features, after the last step")
@@ -100,7 +100,7 @@ PRESETS = {
         _PAPER, backbone="resnet50.tv_in1k", localiser="aolm", sbblock=False, raw_weight=1, part_weight=1, mixup=0
     ),
     "plain": Recipe(localiser="none", parts=0),
-    "dmcfn": Recipe(network="dmcfn", backbone="vgg16.tv_in1k", size=224, parts=0, epochs=16, dropout=0.5),
+    "dmcfn": Recipe(network="dmcfn", backbone="vgg16.tv_in1k", size=224, parts=0, epochs=12, dropout=0.5),
 }
 DEFAULT_PRESET = "best"
 

@@ -11,6 +11,7 @@ import fgvc_fast
 from fgvc_fast.nn.build import build_network
 from fgvc_fast.nn.dmcfn import pool_boxes
 from fgvc_fast.nn.fusion import RegularisedFusion, best_psi, correlation_penalty
+from fgvc_fast.recipes import make_recipe
 
 DMCFN = {"preset": "dmcfn", "epochs": 2, "size": 64}
 
@@ -145,3 +146,13 @@ def test_concatenation_is_a_switch(table, tmp_path):
     learn = tiny_run(table, tmp_path, **DMCFN | {"fusion": "concat", "epochs": 1})
     (embedding,) = fgvc_fast.load(tmp_path).predict(valid_paths(learn)[0], embeddings=True).embedding
     assert learn.network.fusion is None and len(embedding) == 4 * learn.network.alone["coarse"].in_features
+
+
+@pytest.mark.parametrize("backbone", ["mobilenetv3_small_050", "test_convnext", "test_efficientnet", "test_byobnet"])
+def test_any_cnn_gives_a_box_and_every_branch(backbone):
+    network = build_network(make_recipe("dmcfn", backbone=backbone, size=96), 3)
+    views = network.infer(torch.rand(2, 3, 96, 96), True)
+    assert {name: logits.shape for name, logits in views.logits.items()} == dict.fromkeys(
+        network.branch_weights, (2, 3)
+    )
+    assert (views.object_box[:, 2:] > views.object_box[:, :2]).all()

@@ -3,6 +3,7 @@
 import copy
 import os
 import threading
+from typing import TypeAlias
 
 import cv2
 import numpy as np
@@ -12,7 +13,7 @@ from fgvc_fast.errors import InputError
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # or its import asks the network for a newer version
 import albumentations as A
 
-Compose = A.Compose
+Compose: TypeAlias = A.Compose
 
 
 def default_augmentation(side: int, min_crop: float) -> Compose:

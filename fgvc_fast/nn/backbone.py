@@ -209,15 +209,26 @@ class Backbone(nn.Module):
             return torch.get_autocast_dtype(device.type)
         return half_type(self.precision, device, training or self.training or self.quick, self.learning_norms)
 
+    def _autocast(self, device: torch.device) -> torch.autocast:
+        half = self.half_type(device)
+        return torch.autocast(device.type, half, enabled=half is not None, cache_enabled=False)
+
+    @torch.no_grad()
+    def by_cell(self, grid: Tensor) -> Tensor:
+        """Each cell of a feature map as a pooled vector (B, D, H, W), also where the head widens it, as MobileNet's."""
+        if self.width == self.channels:
+            return grid
+        with self._autocast(grid.device):
+            cells = self.net.forward_head(grid.movedim(1, -1).flatten(0, 2)[..., None, None], pre_logits=True)
+        return cells.float().unflatten(0, (-1, *grid.shape[2:])).movedim(-1, 1)
+
     def forward(self, images: Tensor, view: str = "raw", replay: bool = True) -> Features:
         if replay and self.replayer and self.training and torch.is_grad_enabled():
             replayed = self.replayer(images, view)
             if replayed is not None:
                 return replayed
         images = ((images - self.mean) / self.deviation).contiguous(memory_format=torch.channels_last)
-        half = self.half_type(images.device)
-        autocast = torch.autocast(images.device.type, half, enabled=half is not None, cache_enabled=False)
-        with autocast, self._statistics_of(view):
+        with self._autocast(images.device), self._statistics_of(view):
             last = (_compiled_trunk() if self.compiled else _trunk)(self.net, images)
             pooled = self.net.forward_head(last, pre_logits=True)
         grid = self._as_grid(last.detach(), images.shape[-1]).float()

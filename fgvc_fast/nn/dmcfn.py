@@ -61,7 +61,7 @@ class DMCFN(Network):
         super().__init__(backbone := Backbone(recipe.backbone, recipe.batch_norm), classes)
         self.raw_side, self.joint = backbone.fit_side(recipe.size), True
         pooled = backbone.tap(recipe.layer or 16, learns=True) * BINS * BINS
-        self.map_classifier = nn.Linear(backbone.channels, classes)
+        self.map_classifier = nn.Linear(backbone.width, classes)
         self.coarse = Coarse()
         self.fine = nn.ModuleDict(
             {
@@ -83,7 +83,7 @@ class DMCFN(Network):
         """The box of the predicted class's activation map. No label is used, in training either."""
         weights = self.map_classifier.weight.detach()
         evidence = (weights - weights.mean(0))[views.logits["raw"].argmax(1)]
-        activation = (views.raw.grid * evidence[..., None, None]).sum(1, keepdim=True)
+        activation = (self.backbone.by_cell(views.raw.grid) * evidence[..., None, None]).sum(1, keepdim=True)
         lowest, highest = activation.amin((2, 3), keepdim=True), activation.amax((2, 3), keepdim=True)
         views.scores = scores = activation - torch.lerp(lowest, highest, CAM_THRESHOLD)
         return scores_to_boxes(scores)
@@ -102,8 +102,8 @@ class DMCFN(Network):
             views.penalties["correlation"] = PENALTY_WEIGHT * self.fusion.penalty()
 
     def probes(self, crops: bool) -> list[Probe]:
-        probes: list[Probe] = [(self.map_classifier, lambda source: self(source).embedding)]
-        return probes + [(self.classifier, lambda source: self.infer(source, True).embedding)] * crops
+        probes: list[Probe] = [(self.map_classifier, lambda source: [self(source).embedding])]
+        return probes + [(self.classifier, lambda source: [self.infer(source, True).embedding])] * crops
 
     def classifiers(self) -> list[nn.Linear]:
         return [self.map_classifier, self.classifier, *self.alone.values()]  # type: ignore[list-item]

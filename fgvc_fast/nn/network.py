@@ -34,7 +34,7 @@ class Views:
         return torch.cat([zeros, zeros + 1], 1)
 
 
-Probe = tuple[nn.Linear, Callable[[Tensor], Tensor]]
+Probe = tuple[nn.Linear, Callable[[Tensor], list[Tensor]]]  # a classifier, and the way from source views to its input
 
 
 class Network(nn.Module, ABC):
@@ -65,7 +65,7 @@ class Network(nn.Module, ABC):
 
     @abstractmethod
     def probes(self, crops: bool) -> list[Probe]:
-        """The classifiers that the frozen stage fits, in order, each with the way from source views to its input."""
+        """The classifiers that the frozen stage fits, in order."""
 
     @abstractmethod
     def classifiers(self) -> list[nn.Linear]:

@@ -76,7 +76,7 @@ class ThreeBranch(Network):
         views.part_boxes, views.logits["parts"] = boxes, self._classify(seen.pooled).unflatten(0, boxes.shape[:2])
 
     def probes(self, crops: bool) -> list[Probe]:
-        return [(self.classifier, lambda source: self.infer(source, crops).embedding)]
+        return [(self.classifier, lambda source: [self.infer(source, crops).embedding])]
 
     def classifiers(self) -> list[nn.Linear]:
         return [self.classifier]

@@ -141,6 +141,8 @@ class NetworkLearner(Learner):
 
     def lr_find(self, *args: Any, **kwargs: Any) -> Any:
         """fastai's `lr_find`. Its rates are those of the new layers, and its scratch file is temporary."""
+        if self.dls.train.ranks > 1:
+            raise InputError("lr_find restores its weights in one process only. Run it without the launcher.")
         with tempfile.TemporaryDirectory() as scratch:
             model_dir, self.model_dir = self.model_dir, scratch
             try:

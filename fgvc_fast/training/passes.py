@@ -21,7 +21,7 @@ def sample(items: Sequence[Photo], most: int) -> Sequence[Photo]:
     if len(items) <= most:
         return items
     taken: dict[str, int] = {}
-    ranked = []
+    ranked: list[tuple[int, int, int]] = []
     for row in np.random.default_rng(0).permutation(len(items)):
         taken[items[row].label] = taken.get(items[row].label, 0) + 1
         ranked.append((taken[items[row].label], len(ranked), row))
@@ -36,7 +36,8 @@ def collect(
 
     `quick` allows the training precision.
     """
-    network, columns, start = learn.network.eval(), [], 0
+    network, start = learn.network.eval(), 0
+    columns: list[Tensor] = []
     network.backbone.quick = quick
     try:
         with progress(title, len(items)) as bar:
@@ -75,9 +76,7 @@ def fit_classifiers(learn: Any, probes: list[Probe], smoothing: float = 0) -> tu
     `smoothing` is the label smoothing of the training that is to follow, if any.
     """
     for layer, features_of in probes:
-        features, labels = collect(
-            learn, learn.dls.train.items, lambda source, f=features_of: [f(source)], "Frozen features", quick=True
-        )  # type: ignore[misc]
+        features, labels = collect(learn, learn.dls.train.items, features_of, "Frozen features", quick=True)
         if smoothing:
             weight, bias = fit_smoothed(features, labels, layer.out_features, smoothing)
         else:

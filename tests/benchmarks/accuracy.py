@@ -41,7 +41,7 @@ def parse(run):
 
 def measure(run, folder, tune):
     data, preset, options = parse(run)
-    data, subset, source = Path(folder, data), options.pop("subset", None), options.pop("source", None)
+    data, subset, source = str(Path(folder, data)), options.pop("subset", None), options.pop("source", None)
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as out, redirect_stderr(StringIO()):
         if subset or tune:

@@ -33,6 +33,11 @@ def tuning_slice(table):
     return table
 
 
+def whole(table):
+    """All of it, with a given validation split joined to the training split, as papers do for Aircraft."""
+    return table
+
+
 def few(table):
     """Five training photos a class."""
     return _keep_training(table, lambda _: 5)
