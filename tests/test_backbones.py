@@ -132,3 +132,11 @@ def test_a_missing_weights_file_is_named(tmp_path):
 def test_an_unsupported_model_is_refused_by_name(changes, message):
     with pytest.raises(InputError, match=message):
         build_network(Recipe(**changes), 2)
+
+
+@pytest.mark.parametrize("name", ["test_vit", "test_convnext", "swin_tiny_patch4_window7_224"])
+def test_a_pass_without_gradients_gives_the_plain_features(name):
+    backbone, images = Backbone(name).eval(), torch.rand(2, 3, 96, 96)
+    with torch.no_grad():
+        quick = backbone(images)
+    torch.testing.assert_close(quick, backbone(images), atol=1e-4, rtol=1e-4)

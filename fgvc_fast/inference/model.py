@@ -70,6 +70,7 @@ class Model:
                     layer.to(half)
         self._run = Replayed(self.predictor) if compute.graphs else self.predictor
 
+    @torch.no_grad()
     def __call__(self, pixels: torch.Tensor) -> Prediction:
         """The prediction for source views as bytes (B, S, S, 3), on the model's device."""
         return Prediction(*self._run(pixels.to(self.device, non_blocking=True)))

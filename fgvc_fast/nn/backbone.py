@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fgvc_fast.errors import InputError
+from fgvc_fast.nn.onednn import onednn_linear
 from fgvc_fast.nn.precision import half_type
 
 DEPTH_GROUPS = 6
@@ -228,7 +229,7 @@ class Backbone(nn.Module):
             if replayed is not None:
                 return replayed
         images = ((images - self.mean) / self.deviation).contiguous(memory_format=torch.channels_last)
-        with self._autocast(images.device), self._statistics_of(view):
+        with self._autocast(images.device), onednn_linear(images.device), self._statistics_of(view):
             last = (_compiled_trunk() if self.compiled else _trunk)(self.net, images)
             pooled = self.net.forward_head(last, pre_logits=True)
         grid = self._as_grid(last.detach(), images.shape[-1]).float()

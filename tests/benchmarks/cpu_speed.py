@@ -105,6 +105,7 @@ def crop_share(data):
     }
 
 
+@torch.no_grad()
 def predictions(data):
     """Photos a second. Large photos: `plain` beside fastai's loop. Small ones: `fast` beside its bare passes."""
     large, small = large_photos(data), some(data, 64)
@@ -115,7 +116,7 @@ def predictions(data):
         fgvc_fast.load(f"{SCRATCH.name}/fast"),
         stock_learner(large, RESNET, 224, 0),
     )
-    net, views = fast.predictor.network.backbone.net, torch.rand(4, 3, 224, 224)
+    net, views = fast.predictor.network.backbone, torch.rand(4, 3, 224, 224)
     return {
         "12mp": len(large) / seconds(lambda: plain.predict(large.path)),
         "12mp_stock": 30 / seconds(lambda: [stock.predict(path) for path in large.path[:30]]),
