@@ -154,7 +154,7 @@ def _reasons() -> Iterator[None]:
     except (FileNotFoundError, NotADirectoryError) as error:
         raise InputError("missing file") from error
     except UnidentifiedImageError as error:
-        mend = "" if "HEIF" in _FORMATS else " (HEIC photos need `pip install fgvc_fast[heic]`)"
+        mend = "" if "HEIF" in _FORMATS else " (HEIC photos need the heic extra: `pip install '.[heic]'` in the clone)"
         raise InputError(f"not an image{mend}") from error
     except MemoryError as error:
         raise InputError("too large for the memory that is free") from error

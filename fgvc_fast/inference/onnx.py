@@ -137,7 +137,7 @@ def export_onnx(run: str | Path | Model, file: str | Path) -> None:
     A `Model` that was loaded in half precision exports its rounded weights; the run folder has the exact ones.
     """
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
-        raise InputError("ONNX export needs the onnx extra. Install it with `pip install fgvc_fast[onnx]`.")
+        raise InputError("ONNX export needs the onnx extra. In the package's clone, run `pip install '.[onnx]'`.")
     file = Path(file).expanduser()
     if file.is_dir():
         raise InputError(f"{file} is a folder. Give a file name, such as {file / 'model.onnx'}.")
