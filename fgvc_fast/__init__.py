@@ -28,6 +28,8 @@ __all__ = list(_HOMES)
 
 # Importing fastai raises this, and a user can do nothing about it.
 warnings.filterwarnings("ignore", r"`torch\.jit\.script` is deprecated")
+# timm's import raises this in a notebook without ipywidgets; the plain bar works there.
+warnings.filterwarnings("ignore", "IProgress not found")
 
 
 def __getattr__(name: str) -> Any:
