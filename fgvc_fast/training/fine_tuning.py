@@ -124,7 +124,8 @@ def _announce(learn: Any, folder: Path | None) -> None:
     if len(photos.problems) > PROBLEMS_SHOWN:
         where = folder / PROBLEMS if folder else "`fgvc check`"
         say(f"  and {len(photos.problems) - PROBLEMS_SHOWN:,} more, in {where}")
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
+    threads = torch.get_num_threads()
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{threads} thread{'s' * (threads > 1)}"
     say(f"Device: {device} ({name}). Backbone: {learn.recipe.backbone}.")
 
 
