@@ -1,0 +1,50 @@
+"""Run notebooks and store their outputs without progress bars: `python tests/refresh_notebooks.py nbs/00_*.ipynb`."""
+
+import re
+import sys
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+
+def tidy(outputs):
+    """The outputs that a reader needs, with neighbouring text joined."""
+    kept = []
+    for output in outputs:
+        if output.output_type == "stream":
+            text = re.sub(r"[^\n]*\r", "", output.text.replace("\r\n", "\n"))  # a bar redraws its line, then clears it
+            if not text.strip() or re.search(r" photos/s|s/ photos", text):
+                continue
+            if kept and kept[-1].output_type == "stream":
+                kept[-1].text += text
+            else:
+                kept.append(nbformat.v4.new_output("stream", name="stdout", text=text))
+            continue
+        if "image/jpeg" in output.data:
+            output.data.pop("image/png", None)
+        if "text/html" in output.data:
+            html = re.sub(r"(?s)<style>.*?</style>|<progress.*?</progress>[^<]*", "", output.data["text/html"])
+            if not re.sub(r"<[^>]*>", "", html).strip():
+                continue
+            output.data["text/html"] = html
+        if len(output.data) > 1:
+            output.data.pop("text/plain", None)
+        if output.data.get("text/plain") != "":
+            kept.append(output)
+    return kept
+
+
+def refresh(file):
+    notebook = nbformat.read(file, 4)
+    NotebookClient(notebook, record_timing=False, resources={"metadata": {"path": file.parent}}).execute()
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.outputs = tidy(cell.outputs)
+    notebook.metadata.pop("widgets", None)
+    nbformat.write(notebook, file)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        refresh(Path(name))
