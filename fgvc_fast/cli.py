@@ -91,7 +91,6 @@ def report(run: str, data: str, out: str, **options: Any) -> None:
 
 def export(run: str, onnx: str) -> None:
     """Write both passes and the crop as one ONNX graph."""
-    say("Tracing the network; this can take a minute.")
     fgvc_fast.export_onnx(run, onnx)
     say(f"Wrote {onnx}.")
 

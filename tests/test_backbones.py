@@ -27,7 +27,8 @@ def test_every_family_trains_at_two_view_sizes(name, kind):
     backbone, source, labels = network.backbone, torch.rand(2, 3, 128, 128), torch.tensor([0, 1])
     backbone.precision = "fp32"
     assert backbone.kind == kind and network.part_side < network.object_side
-    assert sum(map(len, backbone.depth_groups())) == len(list(backbone.parameters()))
+    trainable = {weight: name for name, weight in backbone.named_parameters() if weight.requires_grad}
+    assert {weight for group in backbone.depth_groups() for weight in group} == set(trainable)
 
     def loss_of_all_branches():
         torch.manual_seed(0)
@@ -40,7 +41,7 @@ def test_every_family_trains_at_two_view_sizes(name, kind):
 
     before = loss_of_all_branches()
     before.backward()
-    assert [name for name, weight in backbone.named_parameters() if weight.grad is None] == []
+    assert [name for weight, name in trainable.items() if weight.grad is None] == []
     torch.nn.utils.clip_grad_norm_(backbone.parameters(), 1)
     torch.optim.SGD(backbone.parameters(), 1e-3).step()
     with torch.no_grad():

@@ -59,12 +59,12 @@ def test_a_tuned_cnn(trained, exported, table):
     ],
 )
 def test_every_network_exports_quietly(settings, table, tmp_path, monkeypatch, capfd, recwarn):
-    monkeypatch.setitem(backbone._ANY_SIZE, "swin_transformer", TINY_SWIN)
+    monkeypatch.setitem(backbone._FAMILY_OPTIONS, "swin_transformer", TINY_SWIN)
     model = load(fine_tune(table, epochs=0, out=tmp_path / "run", **settings).run_folder, device="cpu")
     capfd.readouterr()
     recwarn.clear()
     export_onnx(model, tmp_path / "model.onnx")
-    assert (*capfd.readouterr(), recwarn.list) == ("", "", [])
+    assert (*capfd.readouterr(), recwarn.list) == ("", "Tracing the network; this can take a minute.\n", [])
     assert_same_predictions(model, tmp_path / "model.onnx", table)
 
 
@@ -112,6 +112,6 @@ def test_mistakes_name_the_mend(trained, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="Use a smaller --backbone"):
         export_onnx(trained.run_folder, tmp_path / "model.onnx")
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(InputError, match=r"pip install fgvc_fast\[onnx\]"):
+    with pytest.raises(InputError, match=r"needs the onnx extra"):
         export_onnx(trained.run_folder, tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())

@@ -207,14 +207,14 @@ def test_a_wrong_label_reaches_the_page_and_test_labels_are_not_judged(tmp_path,
 
 
 def test_a_tuned_run_is_judged_by_the_cached_pretrained_weights(trained, table, tmp_path, monkeypatch):
-    monkeypatch.setattr(suspects, "try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr(suspects, "cached_weights", lambda *_: None)
     without = Report(trained.run_folder, table, device="cpu")
     assert without.features_tuned and "may have memorised wrong labels" in Page(without._repr_html_()).text
 
     model, own = without.model, without.model.predictor.network.backbone
     weights = {name: (value * 1.1).to(value.dtype).contiguous() for name, value in own.net.state_dict().items()}
     save_file(weights, file := tmp_path / "model.safetensors")
-    monkeypatch.setattr(suspects, "try_to_load_from_cache", lambda *_: str(file))
+    monkeypatch.setattr(suspects, "cached_weights", lambda *_: str(file))
     untuned = suspects.untuned_backbone(model)
     torch.testing.assert_close(dict(untuned.net.state_dict()), weights, check_stride=False)
     features = [pooled_features(model, backbone, without.scored) for backbone in (own, copy.deepcopy(own), untuned)]

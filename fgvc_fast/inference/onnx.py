@@ -19,6 +19,7 @@ from fgvc_fast.files import replacing
 from fgvc_fast.inference.format import Saved, read
 from fgvc_fast.inference.model import Model
 from fgvc_fast.nn.predictor import Prediction, Predictor
+from fgvc_fast.progress import say
 
 OPSET = 18
 MOST_BYTES = 2**31 - 2**24  # of weights: protobuf's limit, less room for the graph
@@ -145,6 +146,7 @@ def export_onnx(run: str | Path | Model, file: str | Path) -> None:
     size = 4 * sum(tensor.numel() for tensor in saved.predictor.state_dict().values())
     if size > MOST_BYTES:
         raise InputError(f"The model takes {size / 1e9:.1f} GB, and one ONNX file holds 2.1. Use a smaller --backbone.")
+    say("Tracing the network; this can take a minute.")
     with _quiet():
         graph = _trace(_portable(saved.predictor), saved.source_side)
     for key, value in _metadata(saved).items():

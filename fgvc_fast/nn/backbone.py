@@ -16,9 +16,10 @@ from fgvc_fast.nn.onednn import onednn_linear
 from fgvc_fast.nn.precision import half_type
 
 DEPTH_GROUPS = 6
-_ANY_SIZE: dict[str, dict[str, Any]] = {
-    "vision_transformer": {"dynamic_img_size": True},
+_FAMILY_OPTIONS: dict[str, dict[str, Any]] = {
+    "vision_transformer": {"dynamic_img_size": True},  # any view size
     "swin_transformer": {"strict_img_size": False},
+    "resnet": {"zero_init_last": False},  # untrained and frozen, such a BatchNorm would cut off its block
 }
 
 
@@ -62,7 +63,7 @@ def _create(name: str) -> Any:
         )
     family = timm.models.model_entrypoint(architecture).__module__.rsplit(".", 1)[-1]
     try:
-        net: Any = timm.create_model(name, num_classes=0, **_ANY_SIZE.get(family, {}))
+        net: Any = timm.create_model(name, num_classes=0, **_FAMILY_OPTIONS.get(family, {}))
     except RuntimeError as error:
         raise InputError(f"timm cannot build the backbone {name!r}: {error}") from None
     if family == "vgg":
