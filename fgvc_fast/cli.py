@@ -80,7 +80,8 @@ def predict(run: str, inputs: list[str], out: str, **options: Any) -> None:
             raise InputError(f"{given} does not exist. Give photos, folders or tables of paths.")
     compute = {spec.name: options.pop(spec.name) for spec in fields(ComputeOptions) if spec.name in options}
     frames = fgvc_fast.load(run, **compute).stream(inputs, **options)
-    say(f"Wrote {write_csv(map(embeddings_as_text, frames), out):,} rows to {out}.")
+    rows = write_csv(map(embeddings_as_text, frames), out)
+    say(f"Wrote {rows:,} row{'s' * (rows != 1)} to {out}.")
 
 
 def report(run: str, data: str, out: str, **options: Any) -> None:

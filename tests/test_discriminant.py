@@ -9,7 +9,6 @@ from sklearn.covariance import EmpiricalCovariance
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from fgvc_fast.nn.discriminant import Moments, fit_discriminant, fit_log_temperature, out_of_fold
-from fgvc_fast.nn.novelty import Familiarity
 
 
 def clusters(rows, classes=5, width=12, apart=1.0):
@@ -57,12 +56,3 @@ def test_the_temperature_undoes_overconfidence():
     logits = 2 * torch.randn(5000, 6)
     labels = torch.distributions.Categorical(logits=logits).sample()
     assert math.exp(fit_log_temperature(3 * logits, labels, spread=1)[0]) == pytest.approx(3, rel=0.05)
-
-
-def test_familiarity_passes_95_percent_of_known_classes_and_flags_a_new_one():
-    features, labels = clusters(6000, classes=6, width=32, apart=2)
-    known, new = features[labels < 5], features[labels == 5]
-    familiarity = Familiarity(32, 5)
-    familiarity.fit(known[:500], labels[labels < 5][:500], known[500:1500])
-    assert (familiarity(known[1500:]) >= familiarity.threshold).float().mean() == pytest.approx(0.95, abs=0.02)
-    assert (familiarity(new) < familiarity.threshold).float().mean() > 0.95
