@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from fastai.callback.core import Callback
 from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from fastai.callback.training import GradientAccumulation
 from fastai.interpret import ClassificationInterpretation
@@ -199,3 +200,28 @@ def test_mistaken_options_are_named(table):
         fgvc_fast.fine_tune(table, preset="quick")
     with pytest.raises(InputError, match="needs the loaders that image_loaders gives"):
         fgvc_fast.fgvc_learner(table)
+
+
+class Autocast(Callback):
+    """What fastai's MixedPrecision does on a GPU."""
+
+    order = 10
+
+    def before_batch(self):
+        self.context = torch.autocast("cpu", torch.bfloat16)
+        self.context.__enter__()
+
+    def after_loss(self):
+        self.context.__exit__(None, None, None)
+
+
+def test_under_autocast_every_step_uses_the_current_weights(table):
+    learn, gaps = tiny_learner(table, "plain", cbs=Autocast()), []
+
+    def compare(learn):
+        with torch.no_grad():
+            exact = learn.network.classifier(learn.views.embedding)
+            gaps.append(((learn.views.logits["raw"] - exact).norm() / exact.norm()).item())
+
+    learn.fit(1, lr=0.1, cbs=OnEvent("before_backward", compare))
+    assert len(gaps) > 2 and max(gaps) < 0.02

@@ -209,7 +209,8 @@ class Backbone(nn.Module):
         """The type this pass computes in: the caller's autocast type if there is one, else what `precision` asks."""
         if torch.is_autocast_enabled(device.type):
             return torch.get_autocast_dtype(device.type)
-        return half_type(self.precision, device, training or self.training or self.quick, self.learning_norms)
+        training = training or self.training
+        return half_type(self.precision, device, training or self.quick, training and self.learning_norms)
 
     def _autocast(self, device: torch.device) -> torch.autocast:
         half = self.half_type(device)

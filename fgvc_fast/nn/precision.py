@@ -19,7 +19,7 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 def half_type(precision: str, device: torch.device, training: bool, learning_norms: bool) -> torch.dtype | None:
     """The type that a backbone autocasts to, or None for fp32.
 
-    "auto" is bf16 where the hardware has it natively and fp16 on older GPUs. BatchNorm that learns its statistics
+    "auto" is bf16 where the hardware has it natively and fp16 on older GPUs. BatchNorm that is learning statistics
     takes fp16 on any GPU, because torch gives only that to cuDNN's faster kernels. A CPU predicts in fp32 unless
     asked, so that a model gives the same answers on every CPU and in ONNX.
     """

@@ -116,6 +116,11 @@ class NetworkLearner(Learner):
         if stop:
             raise stop
 
+    def one_batch(self, i: int, b: Any) -> None:
+        """torch drops autocast's copies of the weights only when its outermost block ends, here the whole fit's."""
+        torch.clear_autocast_cache()
+        super().one_batch(i, b)
+
     def _do_fit(self) -> None:
         try:
             for self.epoch in range(self.first_epoch, self.n_epoch):  # noqa: B020

@@ -1,6 +1,6 @@
 """Loading, prediction and start-up on a CPU, each beside stock fastai or the bare passes. Run it on idle cores.
 
-python tests/benchmarks/cpu_speed.py DATA start_up batches crop_share predictions scale first_model
+python tests/benchmarks/cpu_speed.py DATA start_up batches crop_share predictions dmcfn scale first_model
 """
 
 import os
@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +20,10 @@ from PIL import Image
 from subsets import rows_of
 
 import fgvc_fast
+from fgvc_fast.nn.build import build_network
 from fgvc_fast.nn.discriminant import fit_discriminant
+from fgvc_fast.options import ComputeOptions
+from fgvc_fast.recipes import make_recipe
 
 SCRATCH = tempfile.TemporaryDirectory()
 os.environ["FGVC_CACHE"] = f"{SCRATCH.name}/cache"
@@ -48,9 +51,10 @@ def some(data, count):
 def large_photos(data):
     """Photos enlarged to 12 megapixels, with sensor-like noise so that the files have a phone's size."""
     table, noise = some(data, 90), np.random.default_rng(0).integers(-6, 7, (3000, 4000, 1), np.int16)
+    os.mkdir(f"{SCRATCH.name}/large")
     for row, path in table.path.items():
         pixels = np.asarray(Image.open(path).convert("RGB").resize((4000, 3000))) + noise
-        table.loc[row, "path"] = f"{SCRATCH.name}/{row}.jpg"
+        table.loc[row, "path"] = f"{SCRATCH.name}/large/{row}.jpg"
         Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(table.path[row], quality=90)
     return table
 
@@ -123,6 +127,17 @@ def predictions(data):
         "small": len(small) / seconds(lambda: fast.predict(small.path), 2),
         "small_bare": len(small) / seconds(lambda: [net(views) for _ in range(len(small) // 2)], 2),
     }
+
+
+@torch.no_grad()
+def dmcfn(_data):
+    """Seconds for eight photos through DMCFN on VGG-16, and through the plain backbone."""
+    source, figures = torch.rand(8, 3, 224, 224), {}
+    for preset in ("dmcfn", "plain"):
+        network = build_network(make_recipe(preset, backbone="vgg16", size=224), 5).eval()
+        network.place(torch.device("cpu"), ComputeOptions())
+        figures[preset] = seconds(partial(network.infer, source, preset == "dmcfn"), 5)
+    return figures
 
 
 def scale(_data):
