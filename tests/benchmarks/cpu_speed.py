@@ -1,6 +1,6 @@
 """Loading, prediction and start-up on a CPU, each beside stock fastai or the bare passes. Run it on idle cores.
 
-python tests/benchmarks/cpu_speed.py DATA start_up batches crop_share predictions dmcfn scale first_model
+python tests/benchmarks/cpu_speed.py DATA start_up batches crop_share predictions dmcfn index scale first_model
 """
 
 import os
@@ -20,9 +20,11 @@ from PIL import Image
 from subsets import rows_of
 
 import fgvc_fast
+from fgvc_fast.data.sources import read_source
+from fgvc_fast.data.split import choose_valid
 from fgvc_fast.nn.build import build_network
 from fgvc_fast.nn.discriminant import fit_discriminant
-from fgvc_fast.options import ComputeOptions
+from fgvc_fast.options import ComputeOptions, DataOptions
 from fgvc_fast.recipes import make_recipe
 
 SCRATCH = tempfile.TemporaryDirectory()
@@ -138,6 +140,22 @@ def dmcfn(_data):
         network.place(torch.device("cpu"), ComputeOptions())
         figures[preset] = seconds(partial(network.infer, source, preset == "dmcfn"), 5)
     return figures
+
+
+def index(_data):
+    """Reading and splitting a table of 500,000 rows and 10,000 classes. The files exist, and are not opened."""
+    folder, rows = Path(SCRATCH.name, "many"), np.arange(500_000)
+    folder.mkdir()
+    table = pd.DataFrame({"path": [f"{row}.jpg" for row in rows], "label": rows % 10_000})
+    for name in table.path:
+        (folder / name).touch()
+    table.to_csv(folder / "labels.csv", index=False)
+
+    def work():
+        found = read_source(folder / "labels.csv", DataOptions()).table
+        assert choose_valid(found.assign(digest=found.path), 0.2, 0, barred=np.zeros(len(found), bool)).any()
+
+    return {"seconds": seconds(work)}
 
 
 def scale(_data):
