@@ -28,6 +28,11 @@ def sample(items: Sequence[Photo], most: int) -> Sequence[Photo]:
     return [items[row] for _, _, row in sorted(ranked)[:most]]
 
 
+def pass_batch_size(learn: Any) -> int:
+    """Photos in a batch of `collect`."""
+    return learn.dls.valid.bs * 2 if learn.dls.device.type == "cuda" else 4
+
+
 @torch.no_grad()
 def collect(
     learn: Any, items: Sequence[Photo], work: Callable[[Tensor], Sequence[Tensor]], title: str, *, quick: bool
@@ -41,8 +46,7 @@ def collect(
     network.backbone.quick = quick
     try:
         with progress(title, len(items)) as bar:
-            batch_size = learn.dls.valid.bs * 2 if learn.dls.device.type == "cuda" else 4
-            for source, labels in learn.dls.test_dl(items, with_labels=True, bs=batch_size):
+            for source, labels in learn.dls.test_dl(items, with_labels=True, bs=pass_batch_size(learn)):
                 outputs = [*work(source.as_subclass(Tensor)), labels.as_subclass(Tensor)]
                 columns = columns or [output.new_empty(len(items), *output.shape[1:]) for output in outputs]
                 for column, output in zip(columns, outputs, strict=True):

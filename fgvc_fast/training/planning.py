@@ -12,7 +12,7 @@ from fgvc_fast.callbacks.schedule import KeepHistory, Plan
 from fgvc_fast.errors import InputError
 from fgvc_fast.nn.backbone import statistics_kept
 from fgvc_fast.training.distributed import agreed
-from fgvc_fast.training.passes import collect
+from fgvc_fast.training.passes import collect, pass_batch_size
 
 MEMORY_MARGIN = 1.5  # over the measured activations, for CUDA graphs' pools, validation and fragmentation
 BUDGET_SHARE = 0.85  # of a time budget is planned; the rest is for checkpoints and noise
@@ -79,13 +79,11 @@ def fit_batch_to_memory(learn: Any) -> None:
 
 def seconds_per_photo(learn: Any) -> float:
     """How long a pass without gradients takes."""
-    items, device = (
-        learn.dls.train.items[: 2 * learn.dls.valid.bs if learn.dls.device.type == "cuda" else 4],
-        learn.dls.device,
-    )
+    device, items = learn.dls.device, learn.dls.train.items[: pass_batch_size(learn)]
+    _, embed = learn.network.probes(learn.crops)[-1]
     for _ in range(2):  # the first warms up
         began = _clock(device)
-        collect(learn, items, lambda source: [learn.network.infer(source, learn.crops).embedding], "", quick=True)
+        collect(learn, items, embed, "", quick=True)
     return (_clock(device) - began) / len(items)
 
 

@@ -59,13 +59,8 @@ def to_saved(
     """
     network, classes = learn.network, list(learn.dls.vocab)
     items = sample(learn.dls.train.items, max(most_photos, 3 * len(classes)))
-    embeddings, labels = frozen or collect(
-        learn,
-        items,
-        lambda source: [network.infer(source, learn.crops).embedding],
-        "Describing the classes",
-        quick=True,
-    )
+    _, embed = network.probes(learn.crops)[-1]
+    embeddings, labels = frozen or collect(learn, items, embed, "Describing the classes", quick=True)
     predictor = Predictor(network, learn.crops)
     predictor.familiarity.fit(embeddings, labels, held_out)
     return Saved(
