@@ -61,11 +61,13 @@ def test_refined_edges_fall_where_the_score_crosses_zero():
     assert (scores_to_boxes(scores, refine=4) * 4).tolist() == [[1.25, 0, 3, 4]]
 
 
-def test_the_readout_finds_the_whole_object_from_noisy_saliency():
+@pytest.mark.parametrize("unevenness", [0, 1], ids=["even cells", "a few very strong cells"])
+def test_the_readout_finds_the_whole_object_from_noisy_saliency(unevenness):
     on_object = torch.zeros(60, 8, 8)
     for mask, (x, y) in zip(on_object, torch.randint(0, 5, (60, 2)), strict=True):
         mask[y : y + 4, x : x + 3] = 1
     grids = 0.2 * torch.randn(60, 16, 8, 8) + on_object[:, None] * torch.randn(16, 1, 1)
+    grids = (grids + torch.randn(16, 1, 1)) * (unevenness * torch.randn(60, 1, 8, 8)).exp()
     readout = Readout(16)
     readout.fit(grids, on_object + torch.randn(60, 8, 8))
     assert torch.equal(readout(readout.standardise(grids))[:, 0] > 0, on_object.bool())

@@ -142,7 +142,7 @@ def test_the_test_splits_labels_do_not_reach_the_model(trained, rows, tmp_path):
         ("model.json", None, "not a run folder: it has no model.json"),
         ("model.json", lambda content: content[:200], "model.json is damaged"),
         ("model.json", lambda content: b"[]", "model.json is damaged"),
-        ("model.json", lambda content: content.replace(b'"format": 1', b'"format": 99'), "newer format 99.*Upgrade"),
+        ("model.json", lambda content: content.replace(b'"format": 2', b'"format": 99'), "newer format 99.*Upgrade"),
         ("model.json", lambda content: content.replace(b'"gold",', b""), "does not describe these weights"),
         ("model.json", lambda content: content.replace(b'"steps"', b'"stops"'), "model.json is damaged"),
         ("model.json", lambda content: content.replace(b'"recipe"', b'"receipt"'), "model.json is damaged"),

@@ -12,7 +12,7 @@ from fastai.callback.fp16 import MixedPrecision
 from fgvc_fast.callbacks.schedule import Schedule
 from fgvc_fast.files import replacing
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 MOST_TIME_SHARE = 0.05  # on a slow disk, checkpoints are spaced out until they cost no more than this
 
 

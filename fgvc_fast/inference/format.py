@@ -16,7 +16,7 @@ from fgvc_fast.nn.build import build_network
 from fgvc_fast.nn.predictor import Predictor
 from fgvc_fast.recipes import Recipe
 
-FORMAT = 1
+FORMAT = 2
 WEIGHTS, SETTINGS = "model.safetensors", "model.json"
 _KEYS = ("classes", "recipe", "steps", "source_side", "weights_crc32", "history", "tuned", "run")
 

@@ -63,7 +63,7 @@ class CAOLM(nn.Module):
         self.attention = CoordinateAttention(channels) if attention else nn.Identity()
 
     def forward(self, features: Features) -> Tensor:
-        context = self.sb_aspp(self.readout.standardise(features.grid))
+        context = self.sb_aspp(self.readout.standardise(features.grid, keep_contrast=self.channel_sums))
         attended = self.attention(context)
         if not self.channel_sums:
             return SHARPNESS * self.readout(attended)

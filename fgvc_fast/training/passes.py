@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fgvc_fast.data.loaders import Photo
@@ -70,6 +71,8 @@ def fit_readout(learn: Any) -> None:
         grids, saliency, _ = collect(
             learn, sample(learn.dls.train.items, READOUT_PHOTOS), maps, "Finding the objects", quick=True
         )
+        if learn.network.backbone.kind == "norm":  # single cells' lengths are noisy, a Swin's most of all
+            saliency = F.avg_pool2d(saliency, 3, stride=1, padding=1, count_include_pad=False)
         localiser.readout.fit(grids, saliency)
 
 
