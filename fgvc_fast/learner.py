@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from fastai.callback.core import Callback
-from fastai.callback.mixup import MixUp
 from fastcore.foundation import L
 
 from fgvc_fast.callbacks.alternate import AlternatingFusion
@@ -17,6 +16,7 @@ from fgvc_fast.callbacks.crops import ObjectCrop, PartCrops
 from fgvc_fast.callbacks.guard import FiniteLoss
 from fgvc_fast.callbacks.hold import HoldLocaliser
 from fgvc_fast.callbacks.metrics import PCP, BranchAccuracy
+from fgvc_fast.callbacks.mixup import MixUp
 from fgvc_fast.callbacks.schedule import KeepHistory
 from fgvc_fast.data.augment import Compose
 from fgvc_fast.data.loaders import PhotoLoaders

@@ -110,6 +110,24 @@ def test_parts_lie_in_the_object_crop_and_predictions_do_without_them(table):
     assert passes == [(), ("object",)]
 
 
+def test_mixup_blends_each_photo_with_the_partner_whose_label_it_takes(table):
+    def paint_labels(learn):
+        learn.xb = (learn.x * 0 + learn.y.as_subclass(torch.Tensor)[:, None, None, None] / 4,)
+
+    def compare(learn):
+        shares, (partners,) = learn.mix_up.lam, learn.mix_up.yb1
+        labels = [y.as_subclass(torch.Tensor) for y in (learn.y, partners)]
+        assert learn.x.mean((1, 2, 3)).tolist() == pytest.approx(
+            (shares * labels[0] + (1 - shares) * labels[1]) / 4, abs=1e-5
+        )
+        drawn.extend(shares.tolist())
+
+    paint, drawn = OnEvent("before_batch", paint_labels), []
+    paint.order = -1
+    tiny_learner(table, "plain", mixup=1.0).fit(1, cbs=[paint, OnEvent("after_loss", compare)])
+    assert 0.5 <= min(drawn) < 0.6 and 0.9 < max(drawn) <= 1
+
+
 def test_the_schedules():
     assert [rate_at("step", progress) for progress in (0, 0.74, 0.76)] == [1, 1, 0.1]
     assert [rate_at("cosine", progress) for progress in (0.05, 0.1, 0.55, 1)] == pytest.approx([0.5, 1, 0.5, 0])

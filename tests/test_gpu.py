@@ -1,11 +1,13 @@
 """The GPU's fast paths against the plain result. Skipped without one."""
 
 import copy
+import math
 
 import pytest
 import torch
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import load_learner
+from helpers import OnEvent
 
 import fgvc_fast
 from fgvc_fast.nn.build import build_network
@@ -30,6 +32,11 @@ def on_gpu(preset, backbone):
     return network.train()
 
 
+def gpu_learner(table, preset, **options):
+    dls = fgvc_fast.image_loaders(table, size=SMALL["size"])
+    return fgvc_fast.fgvc_learner(dls, preset, backbone="test_resnet", **SMALL, **options)
+
+
 def backward(network, source, seed):
     torch.manual_seed(seed)
     views = network.infer(source, True)
@@ -48,6 +55,38 @@ def test_localising_and_cropping_never_wait_for_the_device(preset, backbone):
             source.sum().item()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_whole_fp16_step_with_mixup_never_waits_for_the_device(table):
+    steps = []
+
+    def forbid(learn):  # once the passes are recorded, and from the batch's arrival to the optimiser's step
+        torch.cuda.set_sync_debug_mode("error" if learn.epoch else "default")
+
+    def allow(learn):
+        steps.append(torch.cuda.get_sync_debug_mode())
+        torch.cuda.set_sync_debug_mode("default")
+
+    first, last = OnEvent("before_batch", forbid), OnEvent("after_step", allow)
+    first.order, last.order = -1, 20
+    try:
+        gpu_learner(table, "paper", precision="fp16").fit(2, cbs=[first, last])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert steps[-1] == 2
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("preset", ["paper", "mmal"])
+def test_half_precision_learns_as_fp32_does(table, preset, precision):
+    def loss_after_training(**options):
+        learn = gpu_learner(table, preset, dropout=0, parts=1, optimizer="adamw", **options)
+        learn.fit(15)
+        return learn.validate(dl=learn.dls.test_dl(learn.dls.train.items, with_labels=True))[0]
+
+    chance = math.log(4)
+    gain = chance - loss_after_training(precision="fp32", graphs=False)
+    assert chance - loss_after_training(precision=precision) > gain / 2 > 0.05
 
 
 @pytest.mark.parametrize("preset, backbone", CASES)

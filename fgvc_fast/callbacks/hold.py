@@ -17,7 +17,7 @@ class HoldLocaliser(Callback):
     """Teaches CAOLM to keep finding what a frozen copy of the network, taken when the fit began, finds.
 
     A backbone that learns classes drifts to the parts that tell them apart, and boxes drawn from it shrink. The copy
-    sees the raw views of a quarter of each batch, and is dropped when the fit ends.
+    sees the raw views of two to four photos of each batch, and is dropped when the fit ends.
     """
 
     order, run_valid = PartCrops.order + 1, False
@@ -40,7 +40,7 @@ class HoldLocaliser(Callback):
 
     def after_pred(self) -> None:
         if self.views.scores is not None:
-            taught = max(2, len(self.views.source) // 4)
+            taught = min(max(2, len(self.views.source) // 4), 4)
             (lesson,) = self._teach(self.views.source[:taught])
             loss = self.network.localiser.loss(self.views.scores[:taught], lesson)
             scale = GRADIENT_SCALE if self.recipe.optimizer == "sgd" else 1

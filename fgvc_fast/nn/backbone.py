@@ -230,7 +230,8 @@ class Backbone(nn.Module):
             replayed = self.replayer(images, view)
             if replayed is not None:
                 return replayed
-        images = ((images - self.mean) / self.deviation).contiguous(memory_format=torch.channels_last)
+        images = torch.addcmul(-self.mean / self.deviation, images, 1 / self.deviation)
+        images = images.to(self.half_type(images.device) or images.dtype, memory_format=torch.channels_last)
         with self._autocast(images.device), onednn_linear(images.device), self._statistics_of(view):
             last = (_compiled_trunk() if self.compiled else _trunk)(self.net, images)
             pooled = self.net.forward_head(last, pre_logits=True)

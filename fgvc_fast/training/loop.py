@@ -20,6 +20,7 @@ from fastcore.foundation import L
 from fgvc_fast.callbacks.branches import ClassLoss
 from fgvc_fast.callbacks.checkpoint import save_atomically
 from fgvc_fast.callbacks.crops import ObjectCrop
+from fgvc_fast.callbacks.scaling import LossScaling
 from fgvc_fast.data.loaders import PhotoLoaders
 from fgvc_fast.errors import InputError
 from fgvc_fast.nn.graphs import replayed_training
@@ -106,7 +107,8 @@ class NetworkLearner(Learner):
             if self.dls.train.ranks > 1:
                 stack.enter_context(parallel(self))
             if self.network.backbone.half_type(device, True) == torch.float16 and not hasattr(self, "mixed_precision"):
-                stack.enter_context(self.added_cbs(MixedPrecision()))  # for its loss scaling
+                scaling = LossScaling() if isinstance(self.opt, DepthOptimizer) else MixedPrecision()
+                stack.enter_context(self.added_cbs(scaling))
             stack.callback(setattr, self, "fitting", False)
             self.fitting = True
             super().fit(n_epoch, *args, **kwargs)

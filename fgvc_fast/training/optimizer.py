@@ -30,6 +30,8 @@ def rate_shares(recipe: Recipe, backbone: Backbone) -> list[float]:
 class DepthOptimizer(OptimWrapper):
     """Applies the shares at each step, so any schedule, `lr_find` included, may give one rate for the whole network."""
 
+    scaler: torch.amp.GradScaler | None = None  # set by `LossScaling`
+
     def __init__(self, groups: list[list[nn.Parameter]], lr: float, *, kind: str, shares: list[float]) -> None:
         settings = [{"params": group} for group in groups]
         fused = groups[-1][0].device.type in ("cpu", "cuda")
@@ -44,6 +46,12 @@ class DepthOptimizer(OptimWrapper):
         rates = [group["lr"] for group in groups]
         for group, rate, share in zip(groups, rates, self.shares, strict=True):
             group["lr"] = float(rate) * share
-        self.opt.step(closure)
+            for weight in group["params"] if "momentum" in group else ():
+                if weight.grad is not None and weight not in self.opt.state:  # a skipped first step would leave noise
+                    self.opt.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        if self.scaler:
+            self.scaler.step(self.opt)
+        else:
+            self.opt.step(closure)
         for group, rate in zip(groups, rates, strict=True):
             group["lr"] = rate
