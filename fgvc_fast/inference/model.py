@@ -64,10 +64,12 @@ class Model:
         self.device, self.predictor = choose_device(compute.device), saved.predictor.eval().requires_grad_(False)
         self.predictor.to(self.device).network.place(self.device, compute)
         backbone = self.predictor.network.backbone
+        backbone.compiled_for = "prediction" if compute.compile else None
         if half := backbone.half_type(self.device):  # once, where autocast would convert them at every pass
             for layer in backbone.modules():
                 if isinstance(layer, nn.Conv2d | nn.Linear):
                     layer.to(half)
+        self.batch_size = 32 if self.device.type == "cuda" else 4
         self._run = Replayed(self.predictor) if compute.graphs else self.predictor
 
     @torch.no_grad()
@@ -79,7 +81,7 @@ class Model:
         self, items: Iterable, view_of: Callable[[Any], View], batch_size: int | None = None
     ) -> Iterator[tuple[list, list[View | InputError], Prediction]]:
         """Read and predict in batches: the items, their views or errors, and a row (on the CPU) for each."""
-        batch_size, side = batch_size or (32 if self.device.type == "cuda" else 4), self.saved.source_side
+        batch_size, side = batch_size or self.batch_size, self.saved.source_side
 
         def attempt(item: Any) -> tuple[Any, View | InputError]:
             try:

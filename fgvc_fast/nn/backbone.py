@@ -1,7 +1,7 @@
 """One adapter for timm's networks: any view size in; a pooled vector, a feature map and a saliency map out."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fgvc_fast.errors import InputError
-from fgvc_fast.nn.onednn import onednn_linear
+from fgvc_fast.nn.onednn import onednn_products
 from fgvc_fast.nn.precision import half_type
 
 DEPTH_GROUPS = 6
@@ -89,11 +89,12 @@ class Backbone(nn.Module):
 
     mean: Tensor
     deviation: Tensor
+    compiled_for: str | None = None  # "training" or "prediction", since each shape in each mode costs a compilation
 
     def __init__(self, name: str, batch_norm: str = "frozen") -> None:
         super().__init__()
         self.name, self.batch_norm, self.net = name, batch_norm, _create(name)
-        self.precision, self.compiled = "auto", False
+        self.precision = "auto"
         self.quick = False  # use the training precision outside training too
         self.replayer: Callable[[Tensor, str], Features | None] | None = None
         self.register_buffer("mean", torch.tensor(self.net.pretrained_cfg["mean"]).view(1, 3, 1, 1))
@@ -232,8 +233,10 @@ class Backbone(nn.Module):
                 return replayed
         images = torch.addcmul(-self.mean / self.deviation, images, 1 / self.deviation)
         images = images.to(self.half_type(images.device) or images.dtype, memory_format=torch.channels_last)
-        with self._autocast(images.device), onednn_linear(images.device), self._statistics_of(view):
-            last = (_compiled_trunk() if self.compiled else _trunk)(self.net, images)
+        compiled = self.compiled_for == ("training" if self.training else "prediction")
+        products = nullcontext() if compiled else onednn_products(images.device)
+        with self._autocast(images.device), products, self._statistics_of(view):
+            last = (_compiled_trunk() if compiled else _trunk)(self.net, images)
             pooled = self.net.forward_head(last, pre_logits=True)
         grid = self._as_grid(last.detach(), images.shape[-1]).float()
         tapped = self._tap.take() if self._tap else grid.new_empty(0)

@@ -1,4 +1,4 @@
-"""fp32 linear layers through oneDNN. On AMD processors that is twice as fast as torch's default, MKL."""
+"""A CPU's matrix products through oneDNN. On AMD processors that is twice as fast as torch's default, MKL."""
 
 import platform
 from collections.abc import Callable
@@ -7,19 +7,35 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+MOST_TOKENS = 1100  # beyond this, the attention weights that `_attention` keeps for backward would take gigabytes
 _AVAILABLE = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 
 
-class _OneDnnLinear(TorchFunctionMode):
+def _attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """One image at a time, so that its weights stay in the processor's cache."""
+    images = zip(queries * queries.shape[3] ** -0.5, keys, values, strict=True)
+    return torch.stack([(query @ key.mT).softmax(2) @ value for query, key, value in images])
+
+
+def _is_plain(option: Any) -> bool:
+    return not isinstance(option, Tensor) and not option
+
+
+class _OneDnn(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if func is F.linear and not kwargs and args[0].ndim > 2:
-            return func(*(None if part is None else part.detach().to_mkldnn() for part in args)).to_dense()
-        return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if func is F.linear and not (kwargs or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")):
+            if args[0].ndim > 2:
+                return func(*(None if part is None else part.detach().to_mkldnn() for part in args)).to_dense()
+        elif func is F.scaled_dot_product_attention and len(args) == 3 and all(map(_is_plain, kwargs.values())):
+            if args[0].dtype == torch.bfloat16 and args[0].ndim == 4 and args[0].shape[2] <= MOST_TOKENS:
+                return _attention(*args)
+        return func(*args, **kwargs)
 
 
-def onednn_linear(device: torch.device) -> AbstractContextManager:
-    """Applies on a CPU, in fp32 and without gradients; never while a graph is being traced."""
-    plain = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()
-    return _OneDnnLinear() if _AVAILABLE and device.type == "cpu" and not plain else nullcontext()
+def onednn_products(device: torch.device) -> AbstractContextManager:
+    """On a CPU, reroutes fp32 linear layers that need no gradient, and bf16 attention; never while being traced."""
+    return _OneDnn() if _AVAILABLE and device.type == "cpu" and not torch.compiler.is_compiling() else nullcontext()

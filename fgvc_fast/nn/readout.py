@@ -12,7 +12,7 @@ _FORMAT_1 = {"evenness": 0.0, "threshold": 0.3}  # what models saved without the
 
 
 def salient_cells(saliency: Tensor) -> Tensor:
-    """The cells of maps (N, H, W) that stand for the object. Padding draws a network to the edges, so they need more."""
+    """The cells of maps (N, H, W) that stand for the object. Edges, which padding makes salient, need more."""
     deviations = (saliency - saliency.mean((1, 2), keepdim=True)) / (saliency.std((1, 2), keepdim=True) + 1e-12)
     down, across = (torch.linspace(-1, 1, side, device=saliency.device).square() for side in saliency.shape[1:])
     outwards = down[:, None] + across

@@ -19,7 +19,7 @@ from fgvc_fast.report.pictures import Look, looks
 
 def _sources(model: Model, table: pd.DataFrame, title: str) -> Iterator[Tensor]:
     """Batches of source views on the model's device."""
-    cache, size = ViewCache(model.saved.source_side), 32 if model.device.type == "cuda" else 4
+    cache, size = ViewCache(model.saved.source_side), model.batch_size
 
     def read(start: int) -> np.ndarray:
         return np.stack([cache.read(row.path, row.trim).pixels for row in table[start : start + size].itertuples()])

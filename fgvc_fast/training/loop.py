@@ -101,6 +101,7 @@ class NetworkLearner(Learner):
         device, self._stop = self.dls.device, None
         if reset_opt or not self.opt:
             self.create_opt()  # before DDP's wrapper hides the network from the splitter
+        self.network.backbone.compiled_for = "training" if self.compute.compile else None
         with ExitStack() as stack:
             stack.enter_context(torch.autocast(device.type, enabled=False))  # a stop in mid-batch must not leave it on
             stack.enter_context(self.replaying())

@@ -1,0 +1,60 @@
+"""The CPU's fast paths, and torch.compile, against the plain result."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import loaded_probabilities, tiny_run, valid_paths
+from torch._dynamo.utils import counters
+
+import fgvc_fast
+from fgvc_fast.nn.backbone import Backbone
+from fgvc_fast.nn.onednn import onednn_products
+
+CPU = torch.device("cpu")
+
+
+def gap(actual, expected):
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"dropout_p": 0.0, "attn_mask": None}, {"scale": 0.5}, {"is_causal": True}, "mask"], ids=str
+)
+def test_bf16_attention_and_its_gradients_match_float64(options):
+    inputs, seed = torch.randn(3, 2, 4, 37, 16).bfloat16(), torch.randn(2, 4, 37, 16)
+    options = {"attn_mask": torch.rand(37, 37) > 0.5} if options == "mask" else options
+
+    def attend(dtype, context):
+        leaf = inputs.to(dtype, copy=True).requires_grad_()
+        with context:
+            result = F.scaled_dot_product_attention(*leaf, **options)
+        return result, *torch.autograd.grad(result, leaf, seed.to(dtype))
+
+    pairs = zip(attend(torch.bfloat16, onednn_products(CPU)), attend(torch.float64, nullcontext()), strict=True)
+    assert max(gap(*pair) for pair in pairs) < 0.015
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.03)])
+@torch.no_grad()
+def test_a_vit_gives_timms_own_features(precision, tolerance):
+    backbone, images = Backbone("test_vit").eval(), torch.rand(3, 3, 96, 96)
+    backbone.precision = precision
+    expected = backbone.net((images - backbone.mean) / backbone.deviation)
+    assert gap(backbone(images).pooled, expected) < tolerance
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("preset", "backbone"), [("best", "test_vit"), ("mmal", "test_resnet")])
+def test_a_compiled_backbone_trains_and_predicts_as_a_plain_one(table, tmp_path, preset, backbone):
+    options = {"preset": preset, "backbone": backbone, "precision": "fp32", "optimizer": "sgd", "size": 64}
+    options |= {"warm_start": False, "refit": False, "parts": 1}
+    torch.compiler.reset()
+    counters.clear()
+    plain, compiled = (tiny_run(table, tmp_path / str(on), compile=on, **options) for on in (False, True))
+    assert 1 <= counters["stats"]["unique_graphs"] <= 3  # one for each view's size
+    torch.testing.assert_close(compiled.network.state_dict(), plain.network.state_dict(), atol=2e-3, rtol=1e-2)
+    paths = valid_paths(plain)
+    found = fgvc_fast.load(tmp_path / "True", compile=True, device="cpu").predict(paths)
+    assert found.confidence.tolist() == pytest.approx(loaded_probabilities(tmp_path / "True", paths).amax(1), abs=1e-4)
