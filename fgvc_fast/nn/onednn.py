@@ -20,19 +20,22 @@ def _attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     return torch.stack([(query @ key.mT).softmax(2) @ value for query, key, value in images])
 
 
-def _is_plain(option: Any) -> bool:
-    return not isinstance(option, Tensor) and not option
+def _suits_linear(args: tuple, kwargs: dict) -> bool:
+    return args[0].ndim > 2 and not (kwargs or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+
+
+def _suits_attention(args: tuple, kwargs: dict) -> bool:
+    plain = len(args) == 3 and not any(isinstance(option, Tensor) or option for option in kwargs.values())
+    return plain and args[0].dtype == torch.bfloat16 and args[0].ndim == 4 and args[0].shape[2] <= MOST_TOKENS
 
 
 class _OneDnn(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if func is F.linear and not (kwargs or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")):
-            if args[0].ndim > 2:
-                return func(*(None if part is None else part.detach().to_mkldnn() for part in args)).to_dense()
-        elif func is F.scaled_dot_product_attention and len(args) == 3 and all(map(_is_plain, kwargs.values())):
-            if args[0].dtype == torch.bfloat16 and args[0].ndim == 4 and args[0].shape[2] <= MOST_TOKENS:
-                return _attention(*args)
+        if func is F.linear and _suits_linear(args, kwargs):
+            return func(*(None if part is None else part.detach().to_mkldnn() for part in args)).to_dense()
+        if func is F.scaled_dot_product_attention and _suits_attention(args, kwargs):
+            return _attention(*args)
         return func(*args, **kwargs)
 
 

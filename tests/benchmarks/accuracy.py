@@ -1,7 +1,7 @@
 """Train a list of recipes and print their table.
 
     python tests/benchmarks/accuracy.py --data FOLDER "cub50 best seed=1" "ships/train.csv plain size=224"
-    python tests/benchmarks/accuracy.py --data FOLDER @tests/benchmarks/headline.txt --jobs 4
+    python tests/benchmarks/accuracy.py --data FOLDER @tests/benchmarks/lists/headline.txt --jobs 4
 
 A run is a source under FOLDER, a preset, and options of `fine_tune`. Two more options are the benchmark's own:
 `subset=` names a function in subsets.py, and `source=` fixes the source view's side. Scores are from the last epoch,
@@ -14,6 +14,7 @@ import ast
 import gc
 import json
 import multiprocessing
+import re
 import tempfile
 import time
 import traceback
@@ -73,6 +74,15 @@ def table(results):
     return shown.assign(photos=frame.images, seconds=frame.seconds.round(), last_validation=last).to_string()
 
 
+def over_seeds(results):
+    """The mean and range of runs that differ only in their seed."""
+    frame = pd.DataFrame(results)
+    runs = (frame[["accuracy", "pcp"]].astype(float) * 100).groupby(
+        frame.run.map(lambda run: re.sub(r" seed=\d+", "", run))
+    )
+    return runs.agg(["mean", "min", "max"]).assign(seeds=runs.size())[runs.size() > 1].round(1)
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, fromfile_prefix_chars="@"
@@ -95,6 +105,8 @@ def main():
                 with given.log.open("a") as log:
                     print(json.dumps(results[-1]), file=log)
     print(table(sorted(results, key=lambda result: runs.index(result["run"]))))
+    if len(means := over_seeds(results)):
+        print(means.to_string())
     return len(results) != len(runs)
 
 

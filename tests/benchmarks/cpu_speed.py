@@ -176,9 +176,16 @@ def scale(_data):
 
 def first_model(data):
     """Training and scoring `fast` with epochs=0 at 224, then stock fastai's fine_tune(3) on ResNet-18."""
-    figures, out = {}, f"{SCRATCH.name}/first"
-    figures["train_seconds"] = seconds(lambda: fgvc_fast.fine_tune(data, preset="fast", size=224, epochs=0, out=out))
-    figures["score_seconds"] = seconds(lambda: figures.update(fgvc_fast.evaluate(out, data)))
+
+    def train_and_score(precision):
+        os.environ["FGVC_CACHE"] = f"{SCRATCH.name}/{precision}_cache"
+        began, out = time.perf_counter(), f"{SCRATCH.name}/{precision}"
+        fgvc_fast.fine_tune(data, preset="fast", size=224, epochs=0, precision=precision, out=out)
+        trained, scores = time.perf_counter(), fgvc_fast.evaluate(out, data, precision=precision)
+        scores |= {"train_seconds": trained - began, "score_seconds": time.perf_counter() - trained}
+        return {f"{precision}_{name}": value for name, value in scores.items()}
+
+    figures = train_and_score("auto") | train_and_score("bf16")
     print(figures, flush=True)
     stock = stock_learner(data, RESNET, 224, workers=2)
     return figures | {"stock_seconds": seconds(lambda: stock.fine_tune(3)), "stock_accuracy": stock.final_record[-1]}
