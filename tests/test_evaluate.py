@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import loaded_probabilities, valid_paths
+from helpers import loaded_probabilities, tiny_run, valid_paths
 from sklearn import metrics
 from torchvision.ops import box_iou
 
@@ -66,7 +66,8 @@ def test_the_summary_of_random_scores_matches_plain_references():
     )
 
 
-def test_an_epochs_row_agrees_with_eval_on_the_validation_photos(trained, rows):
+def test_an_epochs_row_agrees_with_eval_on_the_validation_photos(table, rows, tmp_path):
+    trained = tiny_run(table, tmp_path, refit=False)  # a refit replaces the classifier after the last row
     figures = evaluate(trained.run_folder, rows[rows.path.isin(valid_paths(trained))].drop(columns="split"))
     assert [figures["accuracy"], figures["pcp"]] == pytest.approx([trained.history[-1][n] for n in ("accuracy", "pcp")])
 
