@@ -29,11 +29,13 @@ def test_every_family_trains_at_two_view_sizes(name, kind):
     assert backbone.kind == kind and network.part_side < network.object_side
     trainable = {weight: name for name, weight in backbone.named_parameters() if weight.requires_grad}
     assert {weight for group in backbone.depth_groups() for weight in group} == set(trainable)
+    parts = []
 
     def loss_of_all_branches():
         torch.manual_seed(0)
         views = network.infer(source, crops=True)
-        network.see_parts(views, network.propose_parts(views))
+        parts.append(network.propose_parts(views))
+        network.see_parts(views, parts[0])  # an untrained Swin's map is flat, so rounding would pick other parts
         cells = network.raw_side // backbone.stride
         assert views.raw.grid.shape == (2, backbone.channels, cells, cells)
         assert views.raw.saliency.shape == (2, cells, cells)
