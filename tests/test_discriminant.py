@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from sklearn.covariance import EmpiricalCovariance
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
-from fgvc_fast.nn.discriminant import Moments, fit_discriminant, fit_log_temperature, out_of_fold
+from fgvc_fast.heads.discriminant import Moments, fit_discriminant, fit_log_temperature, out_of_fold
 
 
 def clusters(rows, classes=5, width=12, apart=1.0):

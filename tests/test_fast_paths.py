@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 
 import fgvc_fast
 from fgvc_fast.nn.backbone import Backbone
-from fgvc_fast.nn.onednn import onednn_products
+from fgvc_fast.runtime.onednn import onednn_products
 
 CPU = torch.device("cpu")
 

@@ -11,9 +11,9 @@ from helpers import OnEvent
 
 import fgvc_fast
 from fgvc_fast.nn.build import build_network
-from fgvc_fast.nn.graphs import replayed_training
 from fgvc_fast.options import ComputeOptions
 from fgvc_fast.recipes import make_recipe
+from fgvc_fast.runtime.graphs import replayed_training
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SMALL = {"pretrained": False, "size": 96, "batch_size": 8}

@@ -17,8 +17,8 @@ import fgvc_fast
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    *("__main__", "cli", "learner", "report", "training", "callbacks", "inference", "data", "nn", "recipes"),
-    *("options", "progress", "files", "errors"),
+    *("__main__", "cli", "learner", "report", "training", "callbacks", "inference", "features", "data", "heads"),
+    *("nn", "runtime", "recipes", "options", "progress", "files", "errors"),
 ]
 
 

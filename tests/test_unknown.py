@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fgvc_fast.nn.novelty import Familiarity
+from fgvc_fast.heads.novelty import Familiarity
 
 
 def fitted(centres):

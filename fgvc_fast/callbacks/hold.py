@@ -7,7 +7,7 @@ from fastai.callback.core import Callback
 from torch import Tensor
 
 from fgvc_fast.callbacks.crops import PartCrops
-from fgvc_fast.nn.graphs import Replayed
+from fgvc_fast.runtime.graphs import Replayed
 
 # Only the localiser's own weights get this gradient. Adam ignores its scale; under SGD it would be too small to teach.
 GRADIENT_SCALE = 300

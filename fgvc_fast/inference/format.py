@@ -12,8 +12,8 @@ import torch
 
 from fgvc_fast.errors import InputError
 from fgvc_fast.files import replacing
+from fgvc_fast.inference.predictor import Predictor
 from fgvc_fast.nn.build import build_network
-from fgvc_fast.nn.predictor import Predictor
 from fgvc_fast.recipes import Recipe
 
 FORMAT = 2

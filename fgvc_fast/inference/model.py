@@ -18,11 +18,11 @@ from fgvc_fast.data.rows import BOX
 from fgvc_fast.data.sources import TABLE_SUFFIXES, photo_paths
 from fgvc_fast.errors import InputError
 from fgvc_fast.inference.format import Saved, read
-from fgvc_fast.nn.graphs import Replayed
-from fgvc_fast.nn.precision import choose_device
-from fgvc_fast.nn.predictor import Prediction
+from fgvc_fast.inference.predictor import Prediction
 from fgvc_fast.options import ComputeOptions, DataOptions, PredictOptions, sort_options
 from fgvc_fast.progress import progress
+from fgvc_fast.runtime.graphs import Replayed
+from fgvc_fast.runtime.precision import choose_device
 
 ROWS_A_FRAME = 256
 

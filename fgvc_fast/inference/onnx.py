@@ -18,7 +18,7 @@ from fgvc_fast.errors import InputError
 from fgvc_fast.files import replacing
 from fgvc_fast.inference.format import Saved, read
 from fgvc_fast.inference.model import Model
-from fgvc_fast.nn.predictor import Prediction, Predictor
+from fgvc_fast.inference.predictor import Prediction, Predictor
 from fgvc_fast.progress import say
 
 OPSET = 18

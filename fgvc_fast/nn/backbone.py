@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fgvc_fast.errors import InputError
-from fgvc_fast.nn.onednn import onednn_products
-from fgvc_fast.nn.precision import half_type
+from fgvc_fast.runtime.onednn import onednn_products
+from fgvc_fast.runtime.precision import half_type
 
 DEPTH_GROUPS = 6
 _FAMILY_OPTIONS: dict[str, dict[str, Any]] = {

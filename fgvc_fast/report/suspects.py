@@ -7,10 +7,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from fgvc_fast.heads.discriminant import out_of_fold
 from fgvc_fast.inference.model import Model
 from fgvc_fast.inference.pretrained import cached_weights, load_pretrained
 from fgvc_fast.nn.backbone import Backbone
-from fgvc_fast.nn.discriminant import out_of_fold
 from fgvc_fast.report.passes import pooled_features
 
 COLUMNS = ["path", "label", "suggested", "label_probability", "split", "trim"]

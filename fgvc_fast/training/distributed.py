@@ -14,7 +14,7 @@ from fastai.callback.core import Callback
 from torch.nn.parallel import DistributedDataParallel
 
 from fgvc_fast.callbacks.branches import BranchLosses
-from fgvc_fast.nn.precision import choose_device
+from fgvc_fast.runtime.precision import choose_device
 
 Value = TypeVar("Value")
 

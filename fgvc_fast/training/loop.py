@@ -23,11 +23,11 @@ from fgvc_fast.callbacks.crops import ObjectCrop
 from fgvc_fast.callbacks.scaling import LossScaling
 from fgvc_fast.data.loaders import PhotoLoaders
 from fgvc_fast.errors import InputError
-from fgvc_fast.nn.graphs import replayed_training
 from fgvc_fast.nn.network import Network
 from fgvc_fast.options import ComputeOptions
 from fgvc_fast.progress import is_first_process, is_watched, say_row
 from fgvc_fast.recipes import Recipe
+from fgvc_fast.runtime.graphs import replayed_training
 from fgvc_fast.training.distributed import parallel
 from fgvc_fast.training.optimizer import DepthOptimizer, rate_shares, split_by_depth
 from fgvc_fast.training.passes import calibrate, fit_readout

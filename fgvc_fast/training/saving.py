@@ -9,9 +9,9 @@ from torch import Tensor
 from fgvc_fast.callbacks.crops import ObjectCrop
 from fgvc_fast.errors import InputError
 from fgvc_fast.inference.format import Saved
+from fgvc_fast.inference.predictor import Predictor
 from fgvc_fast.nn.boxes import to_source
 from fgvc_fast.nn.network import Network
-from fgvc_fast.nn.predictor import Predictor
 from fgvc_fast.progress import say
 from fgvc_fast.training.passes import collect, sample
 

@@ -22,8 +22,8 @@ from subsets import rows_of
 import fgvc_fast
 from fgvc_fast.data.sources import read_source
 from fgvc_fast.data.split import choose_valid
+from fgvc_fast.heads.discriminant import fit_discriminant
 from fgvc_fast.nn.build import build_network
-from fgvc_fast.nn.discriminant import fit_discriminant
 from fgvc_fast.options import ComputeOptions, DataOptions
 from fgvc_fast.recipes import make_recipe
 

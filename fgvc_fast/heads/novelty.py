@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fgvc_fast.nn.discriminant import Moments
+from fgvc_fast.heads.discriminant import Moments
 
 PASS_SHARE = 0.95
 RUNNER_UP_WEIGHT = 0.5

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from fgvc_fast.heads.novelty import Familiarity
 from fgvc_fast.nn.boxes import to_source
 from fgvc_fast.nn.network import Network
-from fgvc_fast.nn.novelty import Familiarity
 
 
 class Prediction(NamedTuple):

@@ -1,0 +1,1 @@
+"""What reads features: the classifier, calibration, `unknown` and suspects. Tensors in, tensors out."""

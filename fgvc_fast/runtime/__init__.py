@@ -1,0 +1,1 @@
+"""How a pass runs: the device, the precision, CUDA graphs and oneDNN."""
