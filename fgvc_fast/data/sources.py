@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -13,12 +13,13 @@ from fgvc_fast.data.catalog import read_catalog
 from fgvc_fast.data.download import fetch
 from fgvc_fast.data.folders import entries, is_photo, read_folder, walk
 from fgvc_fast.data.layouts import read_layout
+from fgvc_fast.data.problems import Problem
 from fgvc_fast.data.spreadsheets import TABLE_SUFFIXES
-from fgvc_fast.data.tables import read_paths, read_table
+from fgvc_fast.data.tables import read_paths, read_photos, read_table
 from fgvc_fast.errors import InputError
 from fgvc_fast.options import DataOptions
 
-__all__ = ["TABLE_SUFFIXES", "Data", "Source", "photo_paths", "read_source"]
+__all__ = ["TABLE_SUFFIXES", "Data", "Source", "is_archive", "is_table", "photo_paths", "photo_table", "read_source"]
 
 Data: TypeAlias = str | Path | pd.DataFrame
 _USUAL_TABLE = re.compile(r"(train(ing)?[ _-]?(set|labels)?|labels|metadata|annotations)", re.IGNORECASE)
@@ -31,6 +32,25 @@ class Source:
     name: str
     folder: Path | None
     table: pd.DataFrame
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    ranks: dict[str, dict[str, str]] = field(default_factory=dict)
+    files: list[Path] = field(default_factory=list)
+
+
+def is_table(path: str | Path) -> bool:
+    """Whether a name is that of a file of rows that `photo_table` reads."""
+    return Path(path).suffix.lower() in TABLE_SUFFIXES
+
+
+def is_archive(path: str | Path) -> bool:
+    """Whether a name is that of a zip or tar."""
+    return str(path).lower().endswith((".zip", ".tar", ".tgz", ".tar.gz"))
+
+
+def photo_table(data: Data, options: DataOptions) -> pd.DataFrame:
+    """The user's table row for row, with each photo's path in the added column `__photo__`."""
+    return read_photos(data if isinstance(data, pd.DataFrame) else _table_file(_path(data)), options)
 
 
 def read_source(data: Data, options: DataOptions) -> Source:
@@ -79,7 +99,7 @@ def _table_file(path: Path) -> Path:
 def _read_any_folder(folder: Path, options: DataOptions) -> pd.DataFrame:
     """A benchmark's layout, else class folders, else the table that lies in the folder."""
     table = None
-    if options == DataOptions():
+    if replace(options, valid_pct=None) == DataOptions():
         table = read_layout(folder)
         if table is not None:
             return table

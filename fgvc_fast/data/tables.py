@@ -39,6 +39,16 @@ def read_paths(data: Path | pd.DataFrame, options: DataOptions) -> list[str]:
     return [path for path in paths if path]
 
 
+def read_photos(data: Path | pd.DataFrame, options: DataOptions) -> pd.DataFrame:
+    """The rows of a table, with their photos."""
+    with _opened(data, options) as (sheet, path, finder):
+        paths = finder.find(sheet.rows[path].tolist(), [""] * len(sheet.rows), _split_hints(data, sheet))
+    if isinstance(data, pd.DataFrame):
+        found = pd.Series(paths, sheet.rows.index).reindex(range(1, len(data) + 1), fill_value="")
+        return data.assign(__photo__=found.to_numpy())
+    return sheet.rows.set_axis(sheet.names, axis=1).assign(__photo__=paths).reset_index(drop=True)
+
+
 def _split_hints(data: Path | pd.DataFrame, sheet: Sheet) -> list[str]:
     """`test.csv` means the photos in `test/`, where `train/` has some of the same names."""
     return [split_named(data.stem) if isinstance(data, Path) else ""] * len(sheet.rows)

@@ -1,15 +1,17 @@
 """Options for reading a source."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
 
-from fgvc_fast.options.fields import option
+from fgvc_fast.errors import InputError
+from fgvc_fast.options.fields import check_values, option
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
-    """How to read a label table. Each column is found by itself unless it is ambiguous."""
+    """How to read a source. Each column is found by itself unless it is ambiguous."""
 
     path_col: str | None = option(None, "the column of photo paths: its header, or its position from 1")
     label_col: str | None = option(None, "the column of labels")
@@ -20,6 +22,21 @@ class DataOptions:
     )
     root: str | None = option(None, "the folder that holds the photos, when it is not the table's own")
     sheet: str | None = option(None, "the sheet of a workbook, when several hold tables")
+    label_pattern: str | None = option(
+        None, "a regular expression whose first group is the label, searched for in each photo's name or path"
+    )
+    corrections: str | None = option(
+        None, "a sheet of path,correction to apply over the source, which is not edited: a label, or drop"
+    )
+    ranks: str | None = option(None, "comma-separated columns of higher ranks, lowest first, such as genus,family")
+    valid_pct: float | None = option(
+        None, "the share held out for validation where no valid split is given", least=0, most=1
+    )
+
+    def __post_init__(self) -> None:
+        check_values(self)
+        if self.valid_pct in (0, 1):
+            raise InputError(f"--valid-pct (valid_pct=) is {self.valid_pct:g}. Set it between 0 and 1, such as 0.2.")
 
 
 class DataKeywords(TypedDict, total=False):
@@ -32,3 +49,7 @@ class DataKeywords(TypedDict, total=False):
     box_cols: str | None
     root: str | Path | None
     sheet: str | None
+    label_pattern: str | None
+    corrections: str | Path | None
+    ranks: str | Sequence[str] | None
+    valid_pct: float | None
