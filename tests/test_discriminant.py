@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from sklearn.covariance import EmpiricalCovariance
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
-from fgvc_fast.heads.discriminant import Moments, fit_discriminant, fit_log_temperature, out_of_fold
+from fgvc_fast.heads.calibration import fit_log_temperature
+from fgvc_fast.heads.discriminant import Moments, fit_discriminant, out_of_fold
 
 
 def clusters(rows, classes=5, width=12, apart=1.0):
@@ -48,7 +49,7 @@ def test_flipped_labels_are_the_least_likely_out_of_fold():
     features, labels = clusters(200, apart=3)
     given = labels.clone()
     given[:6] = (given[:6] + 1) % 5
-    likeliest, own = out_of_fold(features, given, 5)
+    likeliest, _, own, _ = out_of_fold(features, given, 5, torch.arange(200))
     assert torch.equal(likeliest, labels) and sorted(own.argsort()[:6].tolist()) == list(range(6))
 
 

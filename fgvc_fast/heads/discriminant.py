@@ -6,33 +6,36 @@ photos times classes.
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from scipy.optimize import minimize_scalar
 from torch import Tensor
 
-FOLDS = 5
+from fgvc_fast.heads.calibration import fit_log_temperature
+from fgvc_fast.heads.folds import FOLDS, canonical_order, evenly, split
+
 SHRINKAGES = (0.03, 0.1, 0.3, 1.0, 3.0)  # added to the covariance, in mean variances
 TUNING_ROWS = 4000
 _CHUNK = 4096
 
 
-def fit_log_temperature(logits: Tensor, labels: Tensor, spread: float) -> tuple[float, float]:
-    """The log temperature of least Brier score under a N(0, spread^2) prior, and that score.
+class Classifier(NamedTuple):
+    """`features @ weight.T + bias` are logits for equal class shares; adding `log_prior`, for those of the data."""
 
-    Log loss would let a few gross errors make every other answer timid. The prior keeps the temperature finite when
-    every photo is classified right.
-    """
-    logits = logits.detach().float()
+    weight: Tensor
+    bias: Tensor
+    log_prior: Tensor
+    out_of_fold_accuracy: float  # NaN if no row could be judged
 
-    def loss(log_temperature: float) -> float:
-        chances = (logits * math.exp(-log_temperature)).softmax(1)
-        brier = chances.square().sum() - 2 * chances.gather(1, labels[:, None]).sum() + len(labels)
-        return 2 * brier.item() + (log_temperature / spread) ** 2 / 2
 
-    best = minimize_scalar(loss, bounds=(-3, 3), method="bounded", options={"xatol": 5e-3})
-    return float(best.x), float(best.fun)
+class OutOfFold(NamedTuple):
+    """Each row's answer from a classifier that saw nothing of its unit. A row not `judged` keeps its label."""
+
+    predicted: Tensor
+    confidence: Tensor
+    label_log_probability: Tensor
+    judged: Tensor
 
 
 class Moments:
@@ -65,20 +68,17 @@ class Moments:
         return weight, bias.masked_fill(~self.seen, -1e9)
 
 
-def _folds(features: Tensor, labels: Tensor, classes: int) -> Iterator[tuple[Moments, Tensor]]:
+def _folds(features: Tensor, labels: Tensor, classes: int, units: Tensor) -> Iterator[tuple[Moments, Tensor]]:
     """For each stratified fold, the moments of the other rows, and its own rows whose class those have seen."""
-    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0)).to(labels.device)
-    fold = torch.empty_like(order)
-    fold[order[labels[order].argsort(stable=True)]] = torch.arange(len(labels), device=labels.device) % FOLDS
-    for index in range(min(FOLDS, len(labels))):
-        moments, held = Moments(features, labels, classes, order[fold[order] != index]), order[fold[order] == index]
+    for others, held in split(canonical_order(features, labels, units), labels, units):
+        moments = Moments(features, labels, classes, others)
         yield moments, held[moments.seen[labels[held]]]
 
 
 def _tune(features: Tensor, labels: Tensor, folds: list[tuple[Moments, Tensor]]) -> tuple[float, float]:
     """The shrinkage and temperature of least out-of-fold loss."""
-    samples = [(moments, held[: TUNING_ROWS // FOLDS]) for moments, held in folds]
-    truth = torch.cat([labels[rows] for _, rows in samples])
+    samples = [(moments, evenly(held, TUNING_ROWS // FOLDS)) for moments, held in folds]
+    truth = torch.cat([labels[:0], *(labels[rows] for _, rows in samples)])
     if not len(truth):
         return SHRINKAGES[-1], features.shape[1] ** 0.5
     trials = []
@@ -93,10 +93,18 @@ def _tune(features: Tensor, labels: Tensor, folds: list[tuple[Moments, Tensor]])
 
 def fit_discriminant(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
     """Weight and bias of a calibrated linear classifier for `features` (N, D)."""
-    shrinkage, temperature = _tune(features, labels, list(_folds(features, labels, classes)))
-    everything = Moments(features, labels, classes, torch.arange(len(labels), device=labels.device))
+    return fit_classifier(features, labels, classes, torch.arange(len(labels), device=labels.device))[:2]
+
+
+def fit_classifier(features: Tensor, labels: Tensor, num_classes: int, units: Tensor) -> Classifier:
+    """A linear classifier for `features` (N, D), calibrated out of fold."""
+    shrinkage, temperature = _tune(features, labels, list(_folds(features, labels, num_classes, units)))
+    everything = Moments(features, labels, num_classes, torch.arange(len(labels), device=labels.device))
     weight, bias = everything.classifier(shrinkage)
-    return weight / temperature, bias / temperature
+    answers = out_of_fold(features, labels, num_classes, units)
+    accuracy = float((answers.predicted == labels)[answers.judged].float().mean())
+    shares = labels.bincount(minlength=num_classes).clamp(min=1) / len(labels)
+    return Classifier(weight / temperature, bias / temperature, shares.log(), accuracy)
 
 
 def fit_smoothed(features: Tensor, labels: Tensor, classes: int, smoothing: float) -> tuple[Tensor, Tensor]:
@@ -113,17 +121,16 @@ def fit_smoothed(features: Tensor, labels: Tensor, classes: int, smoothing: floa
     return weight, -weight @ moments.centre
 
 
-def out_of_fold(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """For each row, from a classifier that did not see it: the likeliest class, and its own label's log probability.
-
-    The only photo of its class keeps its label, with log probability 0.
-    """
-    folds = list(_folds(features, labels, classes))
+def out_of_fold(features: Tensor, labels: Tensor, num_classes: int, units: Tensor) -> OutOfFold:
+    """Classify each row without its fold."""
+    folds = list(_folds(features, labels, num_classes, units))
     shrinkage, temperature = _tune(features, labels, folds)
-    likeliest, own = labels.clone(), features.new_zeros(len(labels))
+    found = OutOfFold(labels.clone(), features.new_ones(len(labels)), features.new_zeros(len(labels)), labels < 0)
     for moments, held in folds:
         weight, bias = moments.classifier(shrinkage)
         for rows in held.split(_CHUNK):
-            logits = F.linear(features[rows], weight, bias) / temperature
-            likeliest[rows], own[rows] = logits.argmax(1), -F.cross_entropy(logits, labels[rows], reduction="none")
-    return likeliest, own
+            logs = (F.linear(features[rows], weight, bias) / temperature).log_softmax(1)
+            best, found.predicted[rows] = logs.max(1)
+            found.confidence[rows], found.judged[rows] = best.exp(), True
+            found.label_log_probability[rows] = logs.gather(1, labels[rows, None])[:, 0]
+    return found

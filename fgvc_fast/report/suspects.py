@@ -22,7 +22,8 @@ def rank_labels(features: Tensor, labels: Sequence[str]) -> pd.DataFrame:
     `suggested` and `label_probability` come from a classifier on `features` (N, D) that did not see the row.
     """
     codes, classes = pd.factorize(np.array(labels, object), sort=True)
-    likeliest, own = out_of_fold(features, torch.from_numpy(codes).to(features.device), len(classes))
+    units = torch.arange(len(codes), device=features.device)
+    likeliest, _, own, _ = out_of_fold(features, torch.from_numpy(codes).to(features.device), len(classes), units)
     own = own.double().cpu()
     table = pd.DataFrame({"suggested": classes[likeliest.cpu().numpy()], "label_probability": own.exp().numpy()})
     return table.iloc[own.argsort(stable=True).numpy()]

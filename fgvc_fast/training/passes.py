@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fgvc_fast.data.loaders import Photo
-from fgvc_fast.heads.discriminant import fit_discriminant, fit_log_temperature, fit_smoothed
+from fgvc_fast.heads.calibration import fit_log_temperature
+from fgvc_fast.heads.discriminant import fit_discriminant, fit_smoothed
 from fgvc_fast.nn.localisers import CAOLM
 from fgvc_fast.nn.network import Probe
 from fgvc_fast.progress import progress

@@ -1,0 +1,30 @@
+"""Making a confidence mean what it says, and saying how sure an accuracy is."""
+
+import math
+
+from scipy.optimize import minimize_scalar
+from torch import Tensor
+
+
+def fit_log_temperature(logits: Tensor, labels: Tensor, spread: float) -> tuple[float, float]:
+    """The log temperature of least Brier score under a N(0, spread^2) prior, and that score.
+
+    Log loss would let a few gross errors make every other answer timid. The prior keeps the temperature finite when
+    every photo is classified right.
+    """
+    logits = logits.detach().float()
+
+    def loss(log_temperature: float) -> float:
+        chances = (logits * math.exp(-log_temperature)).softmax(1)
+        brier = chances.square().sum() - 2 * chances.gather(1, labels[:, None]).sum() + len(labels)
+        return 2 * brier.item() + (log_temperature / spread) ** 2 / 2
+
+    best = minimize_scalar(loss, bounds=(-3, 3), method="bounded", options={"xatol": 5e-3})
+    return float(best.x), float(best.fun)
+
+
+def wilson_interval(correct: float, photos: int, z: float = 1.959964) -> tuple[float, float]:
+    """The 95% interval of an accuracy, or that of `z` standard errors. With no photos it is 0 to 1."""
+    middle = (correct + z * z / 2) / (photos + z * z)
+    half = z * math.sqrt(correct * (photos - correct) / max(photos, 1) + z * z / 4) / (photos + z * z)
+    return 0.0 if correct == 0 else middle - half, 1.0 if correct == photos else middle + half
