@@ -25,7 +25,6 @@ FAMILIES = {
 def test_every_family_trains_at_two_view_sizes(name, kind):
     network = build_network(Recipe(backbone=name, size=96, parts=1), 2).train()
     backbone, source, labels = network.backbone, torch.rand(2, 3, 128, 128), torch.tensor([0, 1])
-    backbone.precision = "fp32"
     assert backbone.kind == kind and network.part_side < network.object_side
     trainable = {weight: name for name, weight in backbone.named_parameters() if weight.requires_grad}
     assert {weight for group in backbone.depth_groups() for weight in group} == set(trainable)
@@ -37,7 +36,7 @@ def test_every_family_trains_at_two_view_sizes(name, kind):
         parts.append(network.propose_parts(views))
         network.see_parts(views, parts[0])  # an untrained Swin's map is flat, so rounding would pick other parts
         cells = network.raw_side // backbone.stride
-        assert views.raw.grid.shape == (2, backbone.channels, cells, cells)
+        assert views.raw.grid.shape == (2, backbone.num_channels, cells, cells)
         assert views.raw.saliency.shape == (2, cells, cells)
         return sum(torch.nn.functional.cross_entropy(logits.view(2, 2), labels) for logits in views.logits.values())
 

@@ -10,7 +10,9 @@ from torch._dynamo.utils import counters
 
 import fgvc_fast
 from fgvc_fast.nn.backbone import Backbone
+from fgvc_fast.runtime.execution import Execution, executing
 from fgvc_fast.runtime.onednn import onednn_products
+from fgvc_fast.runtime.precision import half_type
 
 CPU = torch.device("cpu")
 
@@ -40,9 +42,9 @@ def test_bf16_attention_and_its_gradients_match_float64(options):
 @torch.no_grad()
 def test_a_vit_gives_timms_own_features(precision, tolerance):
     backbone, images = Backbone("test_vit").eval(), torch.rand(3, 3, 96, 96)
-    backbone.precision = precision
     expected = backbone.net((images - backbone.mean) / backbone.deviation)
-    assert gap(backbone(images).pooled, expected) < tolerance
+    with executing(Execution(half_type(precision, CPU, False, False))):
+        assert gap(backbone(images).pooled, expected) < tolerance
 
 
 @pytest.mark.slow

@@ -13,7 +13,8 @@ import fgvc_fast
 from fgvc_fast.nn.build import build_network
 from fgvc_fast.options import ComputeOptions
 from fgvc_fast.recipes import make_recipe
-from fgvc_fast.runtime.graphs import replayed_training
+from fgvc_fast.runtime.execution import Execution, executing
+from fgvc_fast.runtime.graphs import TrainingGraphs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SMALL = {"pretrained": False, "size": 96, "batch_size": 8}
@@ -93,7 +94,8 @@ def test_half_precision_learns_as_fp32_does(table, preset, precision):
 def test_replayed_passes_give_the_ordinary_gradients_and_statistics(preset, backbone):
     plain = on_gpu(preset, backbone)
     replayed = copy.deepcopy(plain)
-    with replayed_training(replayed.backbone), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    graphs = TrainingGraphs(replayed.backbone)
+    with executing(Execution(replay=graphs)), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         for step in range(4):
             source = torch.rand(4, 3, 128, 128, device="cuda")
             for network in (plain, replayed):
@@ -104,7 +106,7 @@ def test_replayed_passes_give_the_ordinary_gradients_and_statistics(preset, back
                 torch.cat([p.grad.flatten() for p in n.backbone.parameters()]) for n in (plain, replayed)
             )
             assert (actual - expected).norm() < 1e-2 * expected.norm()
-        assert replayed.backbone.replayer.recordings
+        assert graphs.recordings
     torch.testing.assert_close(replayed.state_dict(), plain.state_dict(), atol=1e-4, rtol=1e-3)
 
 

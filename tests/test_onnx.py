@@ -101,7 +101,7 @@ def test_a_half_precision_model_exports_in_fp32_and_stays_as_it_was(table, tmp_p
     export_onnx(model, tmp_path / "model.onnx")
     types = {tensor.data_type for tensor in onnx.load(tmp_path / "model.onnx").graph.initializer}
     assert types <= {onnx.TensorProto.FLOAT, onnx.TensorProto.INT64}
-    assert model.predictor.network.backbone.precision == "bf16"
+    assert model.execution.half == torch.bfloat16
     assert torch.bfloat16 in {weight.dtype for weight in model.predictor.parameters()}
 
 

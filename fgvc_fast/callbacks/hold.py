@@ -7,6 +7,7 @@ from fastai.callback.core import Callback
 from torch import Tensor
 
 from fgvc_fast.callbacks.crops import PartCrops
+from fgvc_fast.runtime.execution import Execution, current_execution, executing
 from fgvc_fast.runtime.graphs import Replayed
 
 # Only the localiser's own weights get this gradient. Adam ignores its scale; under SGD it would be too small to teach.
@@ -27,10 +28,10 @@ class HoldLocaliser(Callback):
     def copy_network(self) -> None:
         """Take the network as it is now for the teacher."""
         self.teacher = teacher = copy.deepcopy(self.network).requires_grad_(False).eval()
-        teacher.backbone.quick = True
 
         def teach(source: Tensor) -> list[Tensor]:
-            return [teacher.localiser.lesson(teacher(source).raw)]
+            with executing(Execution(current_execution().half)):
+                return [teacher.localiser.lesson(teacher(source).raw)]
 
         self._teach = Replayed(teach) if self.compute.graphs else teach
 

@@ -21,8 +21,9 @@ from fgvc_fast.inference.format import Saved, read
 from fgvc_fast.inference.predictor import Prediction
 from fgvc_fast.options import ComputeOptions, DataOptions, PredictOptions, sort_options
 from fgvc_fast.progress import progress
+from fgvc_fast.runtime.execution import Execution, executing
 from fgvc_fast.runtime.graphs import Replayed
-from fgvc_fast.runtime.precision import choose_device
+from fgvc_fast.runtime.precision import choose_device, half_type
 
 ROWS_A_FRAME = 256
 
@@ -64,8 +65,8 @@ class Model:
         self.device, self.predictor = choose_device(compute.device), saved.predictor.eval().requires_grad_(False)
         self.predictor.to(self.device).network.place(self.device, compute)
         backbone = self.predictor.network.backbone
-        backbone.compiled_for = "prediction" if compute.compile else None
-        if half := backbone.half_type(self.device):  # once, where autocast would convert them at every pass
+        self.execution = Execution(half_type(compute.precision, self.device, False, False), compute.compile)
+        if half := self.execution.half:  # once, where autocast would convert them at every pass
             for layer in backbone.modules():
                 if isinstance(layer, nn.Conv2d | nn.Linear):
                     layer.to(half)
@@ -75,7 +76,8 @@ class Model:
     @torch.no_grad()
     def __call__(self, pixels: torch.Tensor) -> Prediction:
         """The prediction for source views as bytes (B, S, S, 3), on the model's device."""
-        return Prediction(*self._run(pixels.to(self.device, non_blocking=True)))
+        with executing(self.execution):
+            return Prediction(*self._run(pixels.to(self.device, non_blocking=True)))
 
     def batches(
         self, items: Iterable, view_of: Callable[[Any], View], batch_size: int | None = None

@@ -102,7 +102,6 @@ def _quiet() -> Iterator[None]:
 def _portable(predictor: Predictor) -> Predictor:
     """A copy in fp32 on the CPU, whatever the original's compute options."""
     predictor = copy.deepcopy(predictor).to("cpu", torch.float32).eval().requires_grad_(False)
-    predictor.network.backbone.precision, predictor.network.backbone.compiled_for = "fp32", None
     return predictor
 
 

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fgvc_fast.errors import InputError
+from fgvc_fast.runtime.execution import Execution, current_execution, executing
 from fgvc_fast.runtime.onednn import onednn_products
-from fgvc_fast.runtime.precision import half_type
+from fgvc_fast.runtime.precision import autocast_type
 
 DEPTH_GROUPS = 6
 _FAMILY_OPTIONS: dict[str, dict[str, Any]] = {
@@ -89,14 +90,10 @@ class Backbone(nn.Module):
 
     mean: Tensor
     deviation: Tensor
-    compiled_for: str | None = None  # "training" or "prediction", since each shape in each mode costs a compilation
 
     def __init__(self, name: str, batch_norm: str = "frozen") -> None:
         super().__init__()
         self.name, self.batch_norm, self.net = name, batch_norm, _create(name)
-        self.precision = "auto"
-        self.quick = False  # use the training precision outside training too
-        self.replayer: Callable[[Tensor, str], Features | None] | None = None
         self.register_buffer("mean", torch.tensor(self.net.pretrained_cfg["mean"]).view(1, 3, 1, 1))
         self.register_buffer("deviation", torch.tensor(self.net.pretrained_cfg["std"]).view(1, 3, 1, 1))
         self.kind, self._qkv, self._tap_learns = "norm", _Tap(), False
@@ -110,9 +107,6 @@ class Backbone(nn.Module):
         self._measure()
         self.train()
         self.copy_statistics()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"replayer": None}  # recordings belong to this object's own memory
 
     def _measure(self) -> None:
         """Find the stride and widths by a trial at two sizes, which also exposes a network that cannot serve."""
@@ -129,7 +123,7 @@ class Backbone(nn.Module):
                 f"The backbone {self.name!r} is not supported: it does not give a feature map at two view sizes. "
                 "Use a timm CNN, a ViT (DINOv2 included) or a Swin."
             )
-        self.width, self.channels = large.pooled.shape[1], large.grid.shape[1]
+        self.num_features, self.num_channels = large.pooled.shape[1], large.grid.shape[1]
         if self.kind == "norm" and large.grid.min() >= 0:
             self.kind = "sum"
 
@@ -137,7 +131,8 @@ class Backbone(nn.Module):
     def trial(self, cells: int) -> Features:
         """The features of a fixed pattern, `cells` strides a side."""
         side, training = cells * self.stride, self.training
-        features = self.eval()(torch.arange(3 * side * side).remainder(7).view(1, 3, side, side) / 6)
+        with executing(Execution()):
+            features = self.eval()(torch.arange(3 * side * side).remainder(7).view(1, 3, side, side) / 6)
         self.train(training)
         return features
 
@@ -206,37 +201,35 @@ class Backbone(nn.Module):
             norm.eval()
         return self
 
-    def half_type(self, device: torch.device, training: bool = False) -> torch.dtype | None:
-        """The type this pass computes in: the caller's autocast type if there is one, else what `precision` asks."""
-        if torch.is_autocast_enabled(device.type):
-            return torch.get_autocast_dtype(device.type)
-        training = training or self.training
-        return half_type(self.precision, device, training or self.quick, training and self.learning_norms)
+    def normalise(self, images: Tensor) -> Tensor:
+        """Views in 0..1 as the weights expect them, in the pass's type and layout."""
+        images = torch.addcmul(-self.mean / self.deviation, images, 1 / self.deviation)
+        return images.to(autocast_type(images.device) or images.dtype, memory_format=torch.channels_last)
 
-    def _autocast(self, device: torch.device) -> torch.autocast:
-        half = self.half_type(device)
-        return torch.autocast(device.type, half, enabled=half is not None, cache_enabled=False)
+    @contextmanager
+    def computing(self, device: torch.device) -> Iterator[None]:
+        """The context that a pass runs in: autocast, and oneDNN unless the pass is compiled."""
+        half = autocast_type(device)
+        products = nullcontext() if current_execution().compiled else onednn_products(device)
+        with torch.autocast(device.type, half, enabled=half is not None, cache_enabled=False), products:
+            yield
 
     @torch.no_grad()
     def by_cell(self, grid: Tensor) -> Tensor:
         """Each cell of a feature map as a pooled vector (B, D, H, W), also where the head widens it, as MobileNet's."""
-        if self.width == self.channels:
+        if self.num_features == self.num_channels:
             return grid
-        with self._autocast(grid.device):
+        with self.computing(grid.device):
             cells = self.net.forward_head(grid.movedim(1, -1).flatten(0, 2)[..., None, None], pre_logits=True)
         return cells.float().unflatten(0, (-1, *grid.shape[2:])).movedim(-1, 1)
 
-    def forward(self, images: Tensor, view: str = "raw", replay: bool = True) -> Features:
-        if replay and self.replayer and self.training and torch.is_grad_enabled():
-            replayed = self.replayer(images, view)
-            if replayed is not None:
-                return replayed
-        images = torch.addcmul(-self.mean / self.deviation, images, 1 / self.deviation)
-        images = images.to(self.half_type(images.device) or images.dtype, memory_format=torch.channels_last)
-        compiled = self.compiled_for == ("training" if self.training else "prediction")
-        products = nullcontext() if compiled else onednn_products(images.device)
-        with self._autocast(images.device), products, self._statistics_of(view):
-            last = (_compiled_trunk() if compiled else _trunk)(self.net, images)
+    def forward(self, images: Tensor, view: str = "raw") -> Features:
+        execution = current_execution()
+        if execution.replay and (replayed := execution.replay(self, images, view)) is not None:
+            return Features(*replayed)
+        images = self.normalise(images)
+        with self.computing(images.device), self._statistics_of(view):
+            last = (_compiled_trunk() if execution.compiled else _trunk)(self.net, images)
             pooled = self.net.forward_head(last, pre_logits=True)
         grid = self._as_grid(last.detach(), images.shape[-1]).float()
         tapped = self._tap.take() if self._tap else grid.new_empty(0)
@@ -257,14 +250,3 @@ class Backbone(nn.Module):
         query, keys = attention.q_norm(queries[:, :1].float()), attention.k_norm(keys.float())
         weights = ((query * keys).sum(3) * attention.scale).softmax(1).mean(2).detach()
         return weights[:, self.net.num_prefix_tokens :].unflatten(1, grid.shape[2:])
-
-
-@contextmanager
-def statistics_kept(module: nn.Module) -> Iterator[None]:
-    """Undo what the passes in this block do to BatchNorm's running statistics."""
-    saved = [(buffer, buffer.clone()) for buffer in module.buffers()]
-    try:
-        yield
-    finally:
-        for buffer, value in saved:
-            buffer.copy_(value)

@@ -61,7 +61,7 @@ class DMCFN(Network):
         super().__init__(backbone := Backbone(recipe.backbone, recipe.batch_norm), classes)
         self.raw_side, self.joint = backbone.fit_side(recipe.size), True
         pooled = backbone.tap(recipe.layer or 16, learns=True) * BINS * BINS
-        self.map_classifier = nn.Linear(backbone.width, classes)
+        self.map_classifier = nn.Linear(backbone.num_features, classes)
         self.coarse = Coarse()
         self.fine = nn.ModuleDict(
             {

@@ -72,9 +72,8 @@ class Network(nn.Module, ABC):
         """The layers that have a row for each class."""
 
     def place(self, device: torch.device, compute: ComputeOptions) -> None:
-        """Move to a device, channels-last, and take the options' precision."""
+        """Move to a device, channels-last."""
         self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.backbone.precision = compute.precision
 
     def infer(self, source: Tensor, crops: bool) -> Views:
         """The steps of a prediction: the raw view and, with `crops`, the object."""

@@ -31,14 +31,14 @@ class ThreeBranch(Network):
             self.localiser = AOLM()
         elif crops:
             self.localiser = CAOLM(
-                backbone.channels,
+                backbone.num_channels,
                 channel_sums=recipe.localiser == "caolm",
                 sb_aspp=recipe.sb_aspp,
                 attention=recipe.coordinate_attention,
             )
-        self.fuse = SBBlock(backbone.width, FUSION_SHARES) if crops and recipe.sbblock else None
+        self.fuse = SBBlock(backbone.num_features, FUSION_SHARES) if crops and recipe.sbblock else None
         self.appm = APPM()
-        self.dropout, self.classifier = nn.Dropout(recipe.dropout), nn.Linear(backbone.width, classes)
+        self.dropout, self.classifier = nn.Dropout(recipe.dropout), nn.Linear(backbone.num_features, classes)
 
         self.branch_weights = {"raw": recipe.raw_weight}
         if crops:

@@ -15,6 +15,7 @@ from fgvc_fast.nn.boxes import crop, resize, scale_boxes, to_source
 from fgvc_fast.nn.three_branch import FUSION_SHARES
 from fgvc_fast.progress import progress
 from fgvc_fast.report.pictures import Look, looks
+from fgvc_fast.runtime.execution import Execution, executing
 
 
 def _sources(model: Model, table: pd.DataFrame, title: str) -> Iterator[Tensor]:
@@ -26,7 +27,8 @@ def _sources(model: Model, table: pd.DataFrame, title: str) -> Iterator[Tensor]:
 
     with progress(title, len(table)) as bar:
         for pixels in prefetched(read, range(0, len(table), size), ahead=4, threads=4):
-            yield to_source(torch.from_numpy(pixels).to(model.device))
+            with executing(Execution(model.execution.half)):
+                yield to_source(torch.from_numpy(pixels).to(model.device))
             bar.update(len(pixels))
 
 

@@ -42,7 +42,6 @@ def untuned_backbone(model: Model) -> Backbone | None:
     with torch.random.fork_rng(devices=[]):
         backbone = Backbone(own.name)
     load_pretrained(backbone, file)
-    backbone.precision = own.precision
     return backbone.to(model.device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
 
 

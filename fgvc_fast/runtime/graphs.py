@@ -4,15 +4,17 @@ In training only the backbone's passes are recorded, so callbacks, losses and op
 """
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.func import functional_call
 
-from fgvc_fast.nn.backbone import Backbone, Features, statistics_kept
+from fgvc_fast.runtime.execution import current_execution, executing
+from fgvc_fast.runtime.precision import autocast_type
+from fgvc_fast.runtime.statistics import statistics_kept
 
 
 def _warm_up(work: Callable[[], object]) -> None:
@@ -55,11 +57,15 @@ class Replayed:
         graph.replay()
         return [output.clone() for output in outputs]
 
+    def close(self) -> None:
+        """Free every graph."""
+        self._recorded.clear()
+
 
 class _Gradients:
     """Fixed buffers that every recorded backward pass adds to, and that serve as the parameters' `.grad`."""
 
-    def __init__(self, backbone: Backbone) -> None:
+    def __init__(self, backbone: nn.Module) -> None:
         self.parameters = {name: weight for name, weight in backbone.named_parameters() if weight.requires_grad}
         self.buffers = [torch.zeros_like(weight) for weight in self.parameters.values()]
 
@@ -78,16 +84,16 @@ class _Gradients:
 class _Recording:
     """One view's forward and backward passes."""
 
-    def __init__(self, backbone: Backbone, images: Tensor, view: str, gradients: _Gradients) -> None:
+    def __init__(self, backbone: nn.Module, images: Tensor, view: str, gradients: _Gradients) -> None:
         self.images, self.gradients = images.clone(), gradients
         self.awaited: Callable[[], object] = lambda: None  # alive while a backward pass needs these activations
         # Aliases of the weights keep the recording apart from the autograd graph that this step is building.
         aliases = {name: weight.detach().requires_grad_() for name, weight in gradients.parameters.items()}
 
-        def forward() -> Features:
-            return functional_call(backbone, aliases, (self.images, view), {"replay": False})
+        def forward() -> Sequence[Tensor]:
+            return functional_call(backbone, aliases, (self.images, view))
 
-        def backward(outputs: Features, seeds: Sequence[Tensor]) -> Sequence[Tensor]:
+        def backward(outputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> Sequence[Tensor]:
             return torch.autograd.grad([out for out in outputs if out.requires_grad], list(aliases.values()), seeds)
 
         def rehearse() -> None:
@@ -128,35 +134,32 @@ class _Replay(torch.autograd.Function):
         return None, None, None
 
 
-class _TrainingPasses:
-    def __init__(self, backbone: Backbone) -> None:
-        self.backbone = backbone
-        self.weights = list(backbone.parameters())
+class TrainingGraphs:
+    """Replays a module's training passes on a GPU. It is what `Execution.replay` holds."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.weights = module, list(module.parameters())
         self.trainable: list[bool] = []
         self.recordings: dict[tuple, _Recording] = {}
 
-    def __call__(self, images: Tensor, view: str) -> Features | None:
-        """The features, or None where this pass has to run in the ordinary way."""
+    def __call__(self, module: nn.Module, images: Tensor, view: str) -> Sequence[Tensor] | None:
+        """The outputs, or None where this pass has to run in the ordinary way."""
+        if module is not self.module or not (module.training and torch.is_grad_enabled()):
+            return None
         trainable = [weight.requires_grad for weight in self.weights]
         if not images.is_cuda or images.requires_grad or not any(trainable):
             return None
         if trainable != self.trainable:
-            self.trainable, self.gradients, self.recordings = trainable, _Gradients(self.backbone), {}
-        key = (view, self.backbone.half_type(images.device))
+            self.trainable, self.gradients, self.recordings = trainable, _Gradients(module), {}
+        key = (view, autocast_type(images.device))
         if key not in self.recordings:
-            self.recordings[key] = _Recording(self.backbone, images, view, self.gradients)
+            with executing(replace(current_execution(), replay=None)):
+                self.recordings[key] = _Recording(module, images, view, self.gradients)
         recording = self.recordings[key]
         if recording.images.shape != images.shape or recording.awaited() is not None:
             return None
-        return Features(*_Replay.apply(recording, images, self.weights[trainable.index(True)]))
+        return _Replay.apply(recording, images, self.weights[trainable.index(True)])
 
-
-@contextmanager
-def replayed_training(backbone: Backbone) -> Iterator[None]:
-    """Within this block the backbone's training passes on a GPU are replayed. Blocks may nest."""
-    outer = backbone.replayer
-    backbone.replayer = outer or _TrainingPasses(backbone)
-    try:
-        yield
-    finally:
-        backbone.replayer = outer
+    def close(self) -> None:
+        """Free every graph."""
+        self.trainable, self.recordings = [], {}

@@ -1,8 +1,10 @@
-"""A CPU's matrix products through oneDNN. On AMD processors that is twice as fast as torch's default, MKL."""
+"""A CPU's matrix products through oneDNN. On AMD's with AVX-512, torch's default, MKL, is half as fast."""
 
 import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +16,15 @@ MOST_TOKENS = 1100  # beyond this, the attention weights that `_attention` keeps
 _AVAILABLE = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 
 
+@cache
+def linear_gains() -> bool:
+    """Whether oneDNN's fp32 products beat MKL's, which uses AVX-512 on Intel's processors only."""
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    cpuinfo = Path("/proc/cpuinfo")
+    return "AuthenticAMD" in (cpuinfo.read_text() if cpuinfo.exists() else platform.processor())
+
+
 def _attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """One image at a time, so that its weights stay in the processor's cache."""
     images = zip(queries * queries.shape[3] ** -0.5, keys, values, strict=True)
@@ -21,7 +32,8 @@ def _attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
 
 
 def _suits_linear(args: tuple, kwargs: dict) -> bool:
-    return args[0].ndim > 2 and not (kwargs or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+    plain = not (kwargs or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+    return plain and args[0].ndim > 2 and linear_gains()
 
 
 def _suits_attention(args: tuple, kwargs: dict) -> bool:

@@ -3,6 +3,7 @@
 import torch
 
 from fgvc_fast.errors import InputError
+from fgvc_fast.runtime.execution import current_execution
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -28,3 +29,10 @@ def half_type(precision: str, device: torch.device, training: bool, learning_nor
     elif precision == "auto" and device.type == "cpu" and training and torch.cpu._is_avx512_bf16_supported():
         precision = "bf16"
     return {"bf16": torch.bfloat16, "fp16": torch.float16 if device.type == "cuda" else None}.get(precision)
+
+
+def autocast_type(device: torch.device) -> torch.dtype | None:
+    """The type that a pass computes in now: that of the caller's own autocast, else the execution's."""
+    if torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return current_execution().half

@@ -2,7 +2,8 @@
 
 import pickle
 import tempfile
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,9 @@ from fgvc_fast.nn.network import Network
 from fgvc_fast.options import ComputeOptions
 from fgvc_fast.progress import is_first_process, is_watched, say_row
 from fgvc_fast.recipes import Recipe
-from fgvc_fast.runtime.graphs import replayed_training
+from fgvc_fast.runtime.execution import Execution, current_execution, executing
+from fgvc_fast.runtime.graphs import TrainingGraphs
+from fgvc_fast.runtime.precision import half_type
 from fgvc_fast.training.distributed import parallel
 from fgvc_fast.training.optimizer import DepthOptimizer, rate_shares, split_by_depth
 from fgvc_fast.training.passes import calibrate, fit_readout
@@ -91,23 +94,32 @@ class NetworkLearner(Learner):
                 "This fit would take no step: it needs an epoch and a batch. For the classifier alone: fine_tune(0)."
             )
 
-    def replaying(self) -> AbstractContextManager:
+    def execution(self, training: bool) -> Execution:
+        """How the backbone's passes run, in the training precision or in that of prediction."""
+        norms = training and self.network.training and self.network.backbone.learning_norms
+        return Execution(half_type(self.compute.precision, self.dls.device, training, norms))
+
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
         """CUDA graphs, where they apply: DDP needs its own hooks on the gradients."""
-        replay = self.compute.graphs and self.dls.train.ranks == 1
-        return replayed_training(self.network.backbone) if replay else nullcontext()
+        if current_execution().replay or not self.compute.graphs or self.dls.train.ranks > 1:
+            yield
+            return
+        with closing(TrainingGraphs(self.network.backbone)) as graphs, executing(Execution(replay=graphs)):
+            yield
 
     def run_epochs(self, n_epoch: int, *args: Any, reset_opt: bool = False, **kwargs: Any) -> None:
         """fastai's `fit` with the fast paths. Whatever stops it, the callbacks clean up before it is raised."""
         device, self._stop = self.dls.device, None
         if reset_opt or not self.opt:
             self.create_opt()  # before DDP's wrapper hides the network from the splitter
-        self.network.backbone.compiled_for = "training" if self.compute.compile else None
+        half = half_type(self.compute.precision, device, True, self.network.backbone.learning_norms)
         with ExitStack() as stack:
             stack.enter_context(torch.autocast(device.type, enabled=False))  # a stop in mid-batch must not leave it on
             stack.enter_context(self.replaying())
             if self.dls.train.ranks > 1:
                 stack.enter_context(parallel(self))
-            if self.network.backbone.half_type(device, True) == torch.float16 and not hasattr(self, "mixed_precision"):
+            if half == torch.float16 and not hasattr(self, "mixed_precision"):
                 scaling = LossScaling() if isinstance(self.opt, DepthOptimizer) else MixedPrecision()
                 stack.enter_context(self.added_cbs(scaling))
             stack.callback(setattr, self, "fitting", False)
@@ -122,7 +134,9 @@ class NetworkLearner(Learner):
     def one_batch(self, i: int, b: Any) -> None:
         """torch drops autocast's copies of the weights only when its outermost block ends, here the whole fit's."""
         torch.clear_autocast_cache()
-        super().one_batch(i, b)
+        compiled, replay = self.compute.compile and self.training, current_execution().replay
+        with executing(Execution(self.execution(self.training).half, compiled, replay)):
+            super().one_batch(i, b)
 
     def _do_fit(self) -> None:
         try:

@@ -23,7 +23,7 @@ def rate_shares(recipe: Recipe, backbone: Backbone) -> list[float]:
     if top is None and recipe.optimizer == "sgd":
         top = 1
     elif top is None:  # Adam moves every weight alike, so a wider ViT needs a lower rate
-        top = min(0.1, 40 / backbone.width) if backbone.kind == "attention" else 0.2
+        top = min(0.1, 40 / backbone.num_features) if backbone.kind == "attention" else 0.2
     return [top * recipe.layer_decay**depth for depth in reversed(range(DEPTH_GROUPS))] + [1]
 
 

@@ -14,6 +14,7 @@ from fgvc_fast.heads.discriminant import fit_discriminant, fit_smoothed
 from fgvc_fast.nn.localisers import CAOLM
 from fgvc_fast.nn.network import Probe
 from fgvc_fast.progress import progress
+from fgvc_fast.runtime.execution import executing
 
 READOUT_PHOTOS = 128
 
@@ -43,20 +44,17 @@ def collect(
 
     `quick` allows the training precision.
     """
-    network, start = learn.network.eval(), 0
+    learn.network.eval()
+    start = 0
     columns: list[Tensor] = []
-    network.backbone.quick = quick
-    try:
-        with progress(title, len(items)) as bar:
-            for source, labels in learn.dls.test_dl(items, with_labels=True, bs=pass_batch_size(learn)):
-                outputs = [*work(source.as_subclass(Tensor)), labels.as_subclass(Tensor)]
-                columns = columns or [output.new_empty(len(items), *output.shape[1:]) for output in outputs]
-                for column, output in zip(columns, outputs, strict=True):
-                    column[start : start + len(labels)] = output
-                start += len(labels)
-                bar.update(len(labels))
-    finally:
-        network.backbone.quick = False
+    with executing(learn.execution(quick)), progress(title, len(items)) as bar:
+        for source, labels in learn.dls.test_dl(items, with_labels=True, bs=pass_batch_size(learn)):
+            outputs = [*work(source.as_subclass(Tensor)), labels.as_subclass(Tensor)]
+            columns = columns or [output.new_empty(len(items), *output.shape[1:]) for output in outputs]
+            for column, output in zip(columns, outputs, strict=True):
+                column[start : start + len(labels)] = output
+            start += len(labels)
+            bar.update(len(labels))
     return columns
 
 

@@ -10,7 +10,8 @@ from fastai.learner import CastToTensor
 
 from fgvc_fast.callbacks.schedule import KeepHistory, Plan
 from fgvc_fast.errors import InputError
-from fgvc_fast.nn.backbone import statistics_kept
+from fgvc_fast.runtime.execution import executing
+from fgvc_fast.runtime.statistics import statistics_kept
 from fgvc_fast.training.distributed import agreed
 from fgvc_fast.training.passes import collect, pass_batch_size
 
@@ -65,7 +66,7 @@ def fit_batch_to_memory(learn: Any) -> None:
     free, total = torch.cuda.mem_get_info(device)
     room = min(free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device))
     network = learn.network.train()
-    with statistics_kept(network):
+    with statistics_kept(network), executing(learn.execution(True)):
         views = network.infer(learn.dls.train.one_batch()[0][:2].as_subclass(torch.Tensor), learn.crops)
         if "parts" in network.branch_weights:
             network.see_parts(views, network.propose_parts(views))

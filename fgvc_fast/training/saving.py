@@ -32,7 +32,7 @@ def check_rebuildable(learn: Any) -> None:
                 torch.from_numpy(np.stack([learn.dls.valid_ds.pixels(row, 0) for row in range(len(items))]))
             )
             expected = learn.network.output(learn.network.infer(source.to(learn.dls.device), learn.crops)).softmax(1)
-        tolerance = 0.02 if learn.network.backbone.half_type(learn.dls.device) else 1e-4
+        tolerance = 0.02 if learn.execution(False).half else 1e-4
         custom = (
             []
             if actual.shape == expected.shape and torch.allclose(actual, expected.cpu(), atol=tolerance)
