@@ -11,7 +11,17 @@ from typing import Any
 import fgvc_fast
 from fgvc_fast.errors import InputError
 from fgvc_fast.files import WriteError
-from fgvc_fast.options import ComputeOptions, DataOptions, PredictOptions, RunOptions, StartOptions, flag, value_type
+from fgvc_fast.options import (
+    ComputeOptions,
+    DataOptions,
+    PathOptions,
+    PredictOptions,
+    RunOptions,
+    StartOptions,
+    flag,
+    sort_options,
+    value_type,
+)
 from fgvc_fast.progress import say
 from fgvc_fast.recipes import DEFAULT_PRESET, PRESETS, Recipe
 
@@ -68,20 +78,25 @@ def evaluate(run: str, data: str, as_json: bool, **options: Any) -> None:
     print(json.dumps(figures)) if as_json else _print_figures(figures)
 
 
-def predict(run: str, inputs: list[str], out: str, **options: Any) -> None:
-    """Label photos, folders or tables of paths, and write a CSV."""
+def predict(run: str, inputs: list[str], **options: Any) -> None:
+    """Label photos, folders or tables of paths, and write a table or sort copies into folders."""
     from fgvc_fast.data.folders import is_photo
-    from fgvc_fast.inference.sheets import embeddings_as_text, write_csv
 
-    if Path(out).resolve() in {Path(given).resolve() for given in inputs}:
-        raise InputError(f"--out {out} is also an input, and would be overwritten. Choose another name.")
+    places = [options[name] for name in ("out", "sort_into") if name in options]
+    if not places:
+        raise InputError("Say where the answers go: --out TABLE, --sort-into FOLDER or both.")
     for given in inputs:  # a missing photo gets a row with its error, but a mistyped folder is no result
         if not (Path(given).expanduser().exists() or is_photo(Path(given).name)):
             raise InputError(f"{given} does not exist. Give photos, folders or tables of paths.")
-    compute = {spec.name: options.pop(spec.name) for spec in fields(ComputeOptions) if spec.name in options}
-    frames = fgvc_fast.load(run, **compute).stream(inputs, **options)
-    rows = write_csv(map(embeddings_as_text, frames), out)
-    say(f"Wrote {rows:,} row{'s' * (rows != 1)} to {out}.")
+    compute, wanted, reading = sort_options(options, ComputeOptions, PredictOptions, PathOptions)
+    rows, unread, first = 0, 0, ""
+    for frame in fgvc_fast.load(run, **compute).stream(inputs, **wanted, **reading):
+        rows, unread = rows + len(frame), unread + frame.error.count()
+        first = first or f"{frame.path.iloc[0]}: {frame.error.iloc[0]}"
+    if unread == rows:
+        raise InputError(f"No photo could be read. The first of {rows:,} is {first}.")
+    failed = f" {unread:,} more could not be read." if unread else ""
+    say(f"Labelled {rows - unread:,} photo{'s' * (rows - unread != 1)}, in {' and '.join(places)}.{failed}")
 
 
 def report(run: str, data: str, out: str, **options: Any) -> None:
@@ -140,9 +155,8 @@ def build_parser() -> argparse.ArgumentParser:
         "--preset", choices=list(PRESETS), help=f"the recipe to start from; {DEFAULT_PRESET} by default"
     )
     command(evaluate, "eval", DataOptions, ComputeOptions, run=True, data=True, as_json=True)
-    predicting = command(predict, "predict", PredictOptions, DataOptions, ComputeOptions, run=True)
+    predicting = command(predict, "predict", PredictOptions, PathOptions, ComputeOptions, run=True)
     predicting.add_argument("inputs", metavar="INPUT", nargs="+", help="photos, folders or tables of paths")
-    predicting.add_argument("--out", metavar="CSV", required=True, help="the table to write")
     reporting = command(report, "report", DataOptions, ComputeOptions, run=True, data=True)
     reporting.add_argument("--out", metavar="HTML", required=True, help="the page to write")
     command(export, "export", run=True).add_argument("--onnx", metavar="FILE", required=True, help="the file to write")

@@ -1,60 +1,38 @@
 """A saved model at work."""
 
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
-import numpy as np
 import pandas as pd
 import torch
-from PIL import Image
 from torch import nn
 
-from fgvc_fast.data.images import View, read_view
+from fgvc_fast.data.images import View
 from fgvc_fast.data.prefetch import prefetched
-from fgvc_fast.data.rows import BOX
-from fgvc_fast.data.sources import TABLE_SUFFIXES, photo_paths
 from fgvc_fast.errors import InputError
 from fgvc_fast.inference.format import Saved, read
+from fgvc_fast.inference.hub import local_folder
+from fgvc_fast.inference.predicting import stream_frames
 from fgvc_fast.inference.predictor import Prediction
-from fgvc_fast.options import ComputeOptions, DataOptions, PredictOptions, sort_options
-from fgvc_fast.progress import progress
+from fgvc_fast.options import (
+    ComputeOptions,
+    PathOptions,
+    PredictKeywords,
+    PredictOptions,
+    sort_options,
+    takes,
+)
 from fgvc_fast.runtime.execution import Execution, executing
 from fgvc_fast.runtime.graphs import Replayed
 from fgvc_fast.runtime.precision import choose_device, half_type
-
-ROWS_A_FRAME = 256
 
 
 def load(run: str | Path, **options: Any) -> "Model":
     """Open a run folder for prediction: no pickle, no fastai, no network. Takes the compute options."""
     (compute,) = sort_options(options, ComputeOptions)
-    return Model(read(run), ComputeOptions(**compute))
-
-
-def _photos(inputs: Any, options: DataOptions) -> Iterator[Any]:
-    """Each single photo in `inputs`."""
-    if isinstance(inputs, str | os.PathLike | pd.DataFrame):
-        yield from photo_paths(inputs, options)  # type: ignore[arg-type]
-    elif isinstance(inputs, np.ndarray) and inputs.dtype.kind not in "OU" and inputs.ndim != 4:
-        yield inputs
-    elif isinstance(inputs, Iterable) and not isinstance(inputs, bytes | torch.Tensor):
-        for item in inputs:
-            is_file = isinstance(item, str | os.PathLike) and not (os.path.isdir(item) or _is_table(item))
-            yield from [os.fspath(item)] if is_file else _photos(item, options)
-    elif isinstance(inputs, Image.Image | bytes):
-        yield inputs
-    else:
-        raise InputError(
-            f"Cannot predict on {type(inputs).__name__}. Give a path, a folder, a table, a PIL image or an array."
-        )
-
-
-def _is_table(path: Any) -> bool:
-    """Whether a path names a table of photos."""
-    return Path(path).suffix.lower() in TABLE_SUFFIXES
+    return Model(read(local_folder(run)), ComputeOptions(**compute))
 
 
 class Model:
@@ -70,6 +48,8 @@ class Model:
             for layer in backbone.modules():
                 if isinstance(layer, nn.Conv2d | nn.Linear):
                     layer.to(half)
+        self.class_shares = torch.full((len(self.classes),), 1 / len(self.classes))  # of the training data
+        self.ranks: dict[str, dict[str, str]] = {}  # rank -> label -> taxon, lowest first
         self.batch_size = 32 if self.device.type == "cuda" else 4
         self._run = Replayed(self.predictor) if compute.graphs else self.predictor
 
@@ -106,57 +86,31 @@ class Model:
         if running:
             yield fetch(*running)
 
-    def stream(self, inputs: Any, **options: Any) -> Iterator[pd.DataFrame]:
-        """The rows of `predict`, a few hundred at a time, so that memory stays flat however many photos there are."""
-        reading, asked = sort_options(options, DataOptions, PredictOptions)
-        wanted, side = PredictOptions(**asked), self.saved.source_side
-        photos, rows, count = _photos(inputs, DataOptions(**reading)), [], 0
-        with progress("Predicting", None) as bar:
-            for items, views, prediction in self.batches(photos, lambda item: read_view(item, side), wanted.batch_size):
-                for index, (item, view) in enumerate(zip(items, views, strict=True)):
-                    name = item if isinstance(item, str) else f"<image {count + index}>"
-                    rows.append(
-                        {"path": name, **self._row(view, Prediction(*(part[index] for part in prediction)), wanted)}
-                    )
-                count += len(items)
-                bar.update(len(items))
-                if len(rows) >= ROWS_A_FRAME:
-                    yield self._frame(rows, wanted)
-                    rows = []
-        if not count:
-            raise InputError(f"No photos were found in {inputs!s:.200}.")
-        if rows:
-            yield self._frame(rows, wanted)
+    @takes(PredictOptions, PathOptions)
+    def stream(self, inputs: Any, **options: Unpack[PredictKeywords]) -> Iterator[pd.DataFrame]:
+        """The rows of `predict`, a few hundred at a time, so that memory stays flat however many photos there are.
 
-    def predict(self, inputs: Any, **options: Any) -> pd.DataFrame:
-        """One row a photo: path, label, confidence, unknown, x0, y0, x1, y1, error.
+        Args:
+            inputs: as for `predict`
 
-        `inputs` is a path, a folder, a table of paths, a PIL image, an RGB array, or a list of them. Boxes are in
-        pixels of the upright photo. A file that cannot be read gets a row with only its `error`. Takes the
-        prediction options (`top_k`, `embeddings`, `batch_size`) and the table options.
+        Example:
+            for rows in model.stream("camera/"):
+                print(rows.label.value_counts())
         """
-        return pd.concat(self.stream(inputs, **options), ignore_index=True)
+        return stream_frames(self, inputs, options)
 
-    def _ranks(self, wanted: PredictOptions) -> list[tuple[str, str]]:
-        later = range(2, min(wanted.top_k, len(self.classes)) + 1)
-        return [("label", "confidence"), *((f"label_{rank}", f"confidence_{rank}") for rank in later)]
+    @takes(PredictOptions, PathOptions)
+    def predict(self, inputs: Any, **options: Unpack[PredictKeywords]) -> pd.DataFrame:
+        """One row a photo: path, label, confidence, unknown, x0, y0, x1, y1 and error, then unknown_score (higher is
+        less like any class), object_found and several_objects, and taxon and rank if the run has ranks.
 
-    def _row(self, view: View | InputError, prediction: Prediction, wanted: PredictOptions) -> dict[str, Any]:
-        if isinstance(view, InputError):
-            return {"error": str(view)}
-        ranks = self._ranks(wanted)
-        row: dict[str, Any] = {"unknown": bool(prediction.unknown)}
-        for (label, confidence), value, index in zip(ranks, *prediction.probabilities.topk(len(ranks)), strict=True):
-            row[label], row[confidence] = self.classes[index], float(value)
-        row |= zip(BOX, (prediction.box.numpy() * ((view.width, view.height) * 2)).round(), strict=True)
-        return row | ({"embedding": prediction.embedding.numpy().copy()} if wanted.embeddings else {})
+        Boxes are in pixels of the upright photo. A photo that cannot be read gets a row with only its `error`. A
+        table keeps its rows, order, index and columns; one named like a column above gains `given_` before its name.
 
-    def _frame(self, rows: list[dict[str, Any]], wanted: PredictOptions) -> pd.DataFrame:
-        types: dict[str, Any] = {"path": object, "label": "str", "confidence": float, "unknown": "boolean"}
-        types |= dict.fromkeys(BOX, "Int64") | {"error": "str"}
-        for label, confidence in self._ranks(wanted):
-            types |= {label: "str", confidence: float}
-        types |= {"embedding": object} if wanted.embeddings else {}
-        return pd.DataFrame(
-            {name: pd.Series([row.get(name) for row in rows], dtype=kind) for name, kind in types.items()}
-        )
+        Args:
+            inputs: a path, a folder, a table of paths, a binary file object, a PIL image, an RGB array, or a list
+
+        Example:
+            load("runs/birds").predict("new_photos/", top_k=3, out="found.csv")
+        """
+        return pd.concat(self.stream(inputs, **options))

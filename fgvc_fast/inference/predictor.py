@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from fgvc_fast.heads.novelty import Familiarity
@@ -17,6 +18,8 @@ class Prediction(NamedTuple):
     unknown: Tensor  # B, boolean
     familiarity: Tensor  # B: the score that `unknown` thresholds
     embedding: Tensor  # B, D
+    found: Tensor  # B, boolean: False where no object was found, and the whole photo was used
+    several: Tensor  # B, boolean: a second object of comparable size stands apart
 
 
 class Predictor(nn.Module):
@@ -32,4 +35,6 @@ class Predictor(nn.Module):
         views = self.network.infer(to_source(pixels), self.crops)
         score = self.familiarity(views.embedding)
         probabilities = self.network.output(views).softmax(1)
-        return Prediction(probabilities, views.box(), score < self.familiarity.threshold, score, views.embedding)
+        unknown = score < self.familiarity.threshold
+        found, several = torch.ones_like(unknown), torch.zeros_like(unknown)
+        return Prediction(probabilities, views.box(), unknown, score, views.embedding, found, several)

@@ -2,7 +2,7 @@
 
 from fgvc_fast.options.data import DataKeywords, DataOptions
 from fgvc_fast.options.fields import about, check_values, flag, option, sort_options, takes, value_type
-from fgvc_fast.options.predict import PredictKeywords, PredictOptions
+from fgvc_fast.options.predict import PathOptions, PredictKeywords, PredictOptions
 from fgvc_fast.options.run import ComputeKeywords, ComputeOptions, RunKeywords, RunOptions, StartKeywords, StartOptions
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "ComputeOptions",
     "DataKeywords",
     "DataOptions",
+    "PathOptions",
     "PredictKeywords",
     "PredictOptions",
     "RunKeywords",

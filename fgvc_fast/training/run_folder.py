@@ -17,7 +17,7 @@ from fgvc_fast.data.prepare import Photos
 from fgvc_fast.errors import InputError
 from fgvc_fast.files import remove
 from fgvc_fast.inference.format import SETTINGS, WEIGHTS, read_settings
-from fgvc_fast.inference.sheets import write_csv
+from fgvc_fast.inference.sheets import write_sheet
 from fgvc_fast.options import flag
 from fgvc_fast.recipes import Recipe
 
@@ -95,7 +95,7 @@ class RunFolder:
         """Record the skipped and doubtful files. Also shows, before any work, that the folder can be written."""
         self.folder.mkdir(parents=True, exist_ok=True)
         if photos.problems:
-            write_csv([pd.DataFrame(photos.problems)], self.folder / PROBLEMS)
+            write_sheet([pd.DataFrame(photos.problems)], self.folder / PROBLEMS)
 
     def _check(self, earlier: dict[str, Any]) -> None:
         hashed = {

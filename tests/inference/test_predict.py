@@ -15,10 +15,10 @@ from helpers import python, tiny_run
 from PIL import Image
 
 from fgvc_fast import InputError, load
-from fgvc_fast.inference.sheets import write_csv
+from fgvc_fast.inference.sheets import write_sheet
 
 BOX = ["x0", "y0", "x1", "y1"]
-COLUMNS = ["path", "label", "confidence", "unknown", *BOX, "error"]
+COLUMNS = ["path", "label", "confidence", "unknown", *BOX, "error", "unknown_score", "object_found", "several_objects"]
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +108,7 @@ def test_mistaken_inputs_are_named(model, paths, tmp_path):
 
 
 def test_a_stream_reads_little_beyond_what_it_has_given(model, paths, monkeypatch):
-    monkeypatch.setattr("fgvc_fast.inference.model.ROWS_A_FRAME", 8)
+    monkeypatch.setattr("fgvc_fast.inference.predicting.ROWS_A_FRAME", 8)
     taken = itertools.count()
     first = next(model.stream(path for path, _ in zip(itertools.cycle(paths), taken)))
     assert first.path.tolist() == paths * 2 and next(taken) < 40
@@ -120,7 +120,7 @@ def test_a_stream_reads_little_beyond_what_it_has_given(model, paths, monkeypatc
 )
 def test_text_that_a_spreadsheet_would_alter_is_guarded(text, tmp_path):
     frame = pd.DataFrame({"path": pd.Series([text, "a.jpg"], dtype=object), "label": [text, None], "x0": [-1, 2]})
-    write_csv([frame], tmp_path / "out.csv")
+    write_sheet([frame], tmp_path / "out.csv")
     with open(tmp_path / "out.csv", encoding="utf-8-sig", newline="") as file:
         assert list(csv.reader(file)) == [["path", "label", "x0"], [f"'{text}", f"'{text}", "-1"], ["a.jpg", "", "2"]]
 
@@ -128,7 +128,7 @@ def test_text_that_a_spreadsheet_would_alter_is_guarded(text, tmp_path):
 def test_ordinary_text_is_written_as_it_is_under_one_header(tmp_path):
     labels = ["gull", "7", "737-800", "F/A-18", "NA", "Mésange, bleue", "1.5", "海鸥"]
     frames = [pd.DataFrame({"label": labels[:3]}), pd.DataFrame({"label": labels[3:]})]
-    assert write_csv(frames, tmp_path / "out.csv") == len(labels)
+    assert write_sheet(frames, tmp_path / "out.csv") == len(labels)
     assert pd.read_csv(tmp_path / "out.csv", dtype=str, keep_default_na=False).label.tolist() == labels
 
 
@@ -146,13 +146,13 @@ def test_memory_is_flat_over_100_000_files(table, tmp_path):
             shutil.copy(tmp_path / "photo.jpg", folder / "0.jpg")
     script = """
 import resource, fgvc_fast
-from fgvc_fast.inference.sheets import write_csv
+from fgvc_fast.inference.sheets import write_sheet
 peaks = []
 def watched(frames):
     for frame in frames:
         peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
         yield frame
-rows = write_csv(watched(fgvc_fast.load("run", device="cpu").stream("many", batch_size=64)), "out.csv")
+rows = write_sheet(watched(fgvc_fast.load("run", device="cpu").stream("many", batch_size=64)), "out.csv")
 print([rows, peaks[len(peaks) // 10], peaks[-1]])
 """
     rows, early, last = json.loads(python("-c", script, cwd=tmp_path))
