@@ -14,21 +14,16 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 from filelock import FileLock
 
 from fgvc_fast.data.images import View, read_view, stat_photo
 from fgvc_fast.errors import InputError
+from fgvc_fast.files import cache_folder
 
 DEFAULT_GB = 20
 KEEP_FREE_BYTES = 3_000_000_000  # of the disk, for checkpoints
 _READER_VERSION = 1  # raise it whenever `read_view` gives other pixels
 _HEADER = struct.Struct("<II")  # width, height
-
-
-def cache_folder() -> Path:
-    """Where views, verification records and downloads are kept."""
-    return Path(os.environ.get("FGVC_CACHE") or platformdirs.user_cache_dir("fgvc_fast")).expanduser()
 
 
 def file_key(path: str, trim: int) -> str:

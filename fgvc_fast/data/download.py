@@ -11,9 +11,9 @@ from pathlib import Path
 from filelock import FileLock
 from tqdm import tqdm
 
-from fgvc_fast.data.cache import cache_folder
 from fgvc_fast.data.limits import MAX_ROWS, MAX_UNPACKED_BYTES
 from fgvc_fast.errors import InputError
+from fgvc_fast.files import cache_folder
 
 _MIB = 2**20
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
-from fgvc_fast.data.cache import cache_folder
 from fgvc_fast.data.limits import MAX_ROWS
+from fgvc_fast.files import cache_folder
 
 
 class Record(NamedTuple):
