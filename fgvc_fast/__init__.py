@@ -7,6 +7,8 @@ import importlib
 import warnings
 from typing import Any
 
+__version__ = "0.2.0"
+
 _HOMES = {
     "fine_tune": "learner",
     "fgvc_learner": "learner",
