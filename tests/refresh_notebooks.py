@@ -1,4 +1,7 @@
-"""Run notebooks and store their outputs without progress bars: `python tests/refresh_notebooks.py nbs/00_*.ipynb`."""
+"""Run notebooks and store their outputs: `python tests/refresh_notebooks.py [NOTEBOOK...]`, all of them by default.
+
+Progress bars and what an editor adds are left out, and the metadata that Colab reads is put in.
+"""
 
 import re
 import sys
@@ -6,6 +9,14 @@ from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
+from packaged import ROOT
+
+METADATA = {
+    "accelerator": "GPU",
+    "colab": {"gpuType": "T4"},
+    "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
+    "language_info": {"name": "python"},
+}
 
 
 def tidy(outputs):
@@ -37,14 +48,15 @@ def tidy(outputs):
 
 def refresh(file):
     notebook = nbformat.read(file, 4)
-    NotebookClient(notebook, record_timing=False, resources={"metadata": {"path": file.parent}}).execute()
+    NotebookClient(notebook, kernel_name="python3", record_timing=False).execute(cwd=file.parent)
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.outputs = tidy(cell.outputs)
-    notebook.metadata.pop("widgets", None)
+            cell.metadata = {key: value for key, value in cell.metadata.items() if key in ("cellView", "tags")}
+    notebook.metadata = nbformat.from_dict(METADATA)
     nbformat.write(notebook, file)
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:]:
+    for name in sys.argv[1:] or sorted((ROOT / "nbs").glob("*.ipynb")):
         refresh(Path(name))

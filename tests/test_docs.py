@@ -1,27 +1,25 @@
 """The manual is complete and readable unrun, and the README's examples work."""
 
-import argparse
 import json
 import re
 import shlex
 import shutil
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import fields, replace
 from functools import cache
-from pathlib import Path
+from html.parser import HTMLParser
+from urllib.parse import unquote, urlsplit
 
 import pandas as pd
 import pytest
+from build_site import NOTEBOOKS, build, with_live_reference
+from packaged import ROOT
 
 import fgvc_fast
 from fgvc_fast import cli
+from fgvc_fast.manual import show_doc
+from fgvc_fast.manual.showing import COMMANDS, GROUPS
 from fgvc_fast.options import flag
 
-ROOT = Path(__file__).parent.parent
-NOTEBOOKS = sorted((ROOT / "nbs").glob("*.ipynb"))
-GROUPS = {group.__doc__.split(".")[0]: group for group in vars(cli).values() if is_dataclass(group)}
-(COMMANDS,) = (
-    action.choices for action in cli.build_parser()._actions if isinstance(action, argparse._SubParsersAction)
-)
 each_notebook = pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda notebook: notebook.stem)
 
 
@@ -38,10 +36,10 @@ def stored(notebook, kind):
     return ["".join(output["data"][kind]) for output in outputs(notebook) if kind in output.get("data", {})]
 
 
+@cache
 def prose(notebook):
-    """Each piece of Markdown, written or rendered."""
-    written = ["".join(cell["source"]) for cell in cells(notebook) if cell["cell_type"] == "markdown"]
-    return written + stored(notebook, "text/markdown")
+    """Each piece of Markdown on a notebook's page: written, or made from the live code."""
+    return [cell.source for cell in with_live_reference(notebook).cells if cell.cell_type == "markdown"]
 
 
 def the_entry(opening):
@@ -66,7 +64,7 @@ def test_every_public_name_is_documented_once(name):
 @pytest.mark.parametrize("group", GROUPS.values(), ids=lambda group: group.__name__)
 def test_every_shared_option_is_documented_once(group):
     listed = re.findall(r"^\| `(--[\w-]+)`", the_entry(rf"\| {group.__name__} \|"), re.MULTILINE)
-    assert listed == [flag(spec.name) for spec in fields(group)], "run tests/refresh_notebooks.py"
+    assert listed == [flag(spec.name) for spec in fields(group)]
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -83,7 +81,8 @@ def test_every_command_is_documented_once_with_all_its_options(command):
 @each_notebook
 def test_a_notebook_is_small_and_reads_well_unrun(notebook):
     assert notebook.stat().st_size < 1_000_000
-    assert stored(notebook, "image/jpeg") or stored(notebook, "image/png")
+    drawn = stored(notebook, "image/jpeg") or stored(notebook, "image/png")
+    assert drawn or notebook.stem.endswith(("index", "reference"))
     assert all(cell["execution_count"] for cell in cells(notebook) if cell["cell_type"] == "code")
     assert not any(output["output_type"] == "error" for output in outputs(notebook))
 
@@ -92,7 +91,8 @@ def test_a_notebook_is_small_and_reads_well_unrun(notebook):
 def test_a_notebook_holds_no_machine_path_warning_or_progress_bar(notebook):
     printed = ["".join(output.get("text", "")) for output in outputs(notebook)]
     shown = "\n".join(printed + stored(notebook, "text/plain") + stored(notebook, "text/html"))
-    everything = "\n".join([shown, *prose(notebook), *("".join(cell["source"]) for cell in cells(notebook))])
+    sources = ["".join(cell["source"]) for cell in cells(notebook)]
+    everything = "\n".join([shown, *stored(notebook, "text/markdown"), *prose(notebook), *sources])
     assert not re.findall(r"(?<![\w.])/(?:tmp|work|root|home|Users|var|usr|opt)/\S*", everything)
     assert not re.findall(r"Warning|\r|photos/s|<progress", shown)
 
@@ -101,6 +101,73 @@ def test_a_notebook_holds_no_machine_path_warning_or_progress_bar(notebook):
 def test_links_between_notebooks_lead_somewhere(notebook):
     targets = re.findall(r"\]\(([^):#]+)[)#]", "\n".join(prose(notebook)))
     assert [target for target in targets if not (notebook.parent / target).exists()] == []
+
+
+@each_notebook
+def test_a_notebooks_title_has_a_cell_to_itself(notebook):
+    """nbdev takes the title and the description from that cell, and leaves the rest of it off the site."""
+    assert re.fullmatch(r"# .+(\n\n> .+)?", "".join(cells(notebook)[0]["source"]))
+
+
+def test_show_doc_lists_the_arguments_and_sets_the_example_as_code():
+    def count(photos: str, *, least: int = 2):
+        """Count them.
+
+        Args:
+            photos: a folder, or
+                else: a table
+            least: of a class
+
+        Example:
+            found = count("photos/")
+
+            print(found)
+        """
+
+    shown = show_doc(count).data
+    assert re.search(r"photos: ?str", shown)
+    assert "\n\n- `photos`: a folder, or\n    else: a table\n- `least`: of a class\n\n" in shown
+    assert shown.endswith('```python\nfound = count("photos/")\n\nprint(found)\n```')
+
+
+class Page(HTMLParser):
+    """A page's anchors, the addresses that it links to or loads, and its text."""
+
+    def __init__(self, file):
+        super().__init__()
+        self.anchors, self.links, self.sidebar, self.text = {""}, [], [], ""
+        self.feed(file.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        attributes = dict(attrs)
+        self.anchors.add(attributes.get("id"))
+        self.links += [urlsplit(attributes[key]) for key in ("href", "src") if attributes.get(key)]
+        if "sidebar-link" in (attributes.get("class") or ""):
+            self.sidebar.append(attributes["href"].removeprefix("./"))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("quarto"), reason="needs quarto on the PATH")
+def test_the_site_builds_with_search_and_sound_links(tmp_path):
+    build(site := tmp_path / "site")
+    pages = {file: Page(file) for file in site.glob("*.html")}
+    names = [re.sub(r"^\d+_", "", notebook.stem) + ".html" for notebook in NOTEBOOKS]
+    assert site / "index.html" in pages and pages[site / names[0]].sidebar == names
+
+    searched = json.loads((site / "search.json").read_bytes())
+    assert any("fine_tune" in entry["text"] for entry in searched)
+    links = [(file, link) for file, page in pages.items() for link in page.links if not (link.scheme or link.netloc)]
+    links += [(site, urlsplit(entry["href"])) for entry in searched]
+    targets = {((site / unquote(link.path)) if link.path else file, unquote(link.fragment)) for file, link in links}
+    assert [file for file, _ in targets if not file.exists() or file.suffix == ".ipynb"] == []
+    assert [(file, anchor) for file, anchor in targets if file in pages and anchor not in pages[file].anchors] == []
+
+    anchors = {anchor for page in pages.values() for anchor in page.anchors}
+    assert [name for name in public_names() if name.lower() not in anchors] == []
+    assert not re.findall(r"#\| ?\w+|@param|show_doc\(", "".join(page.text for page in pages.values()))
 
 
 def readme_blocks(language):

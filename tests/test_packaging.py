@@ -1,29 +1,31 @@
-"""What importing costs, which way imports point, and the package outside its checkout."""
+"""What importing costs, which way imports point, what is declared, and the package outside its checkout."""
 
 import ast
-import os
-import shutil
-import site
+import configparser
+import json
 import subprocess
 import sys
-import sysconfig
-import venv
-from pathlib import Path
 
 import pytest
 from helpers import python
+from packaged import ROOT, copy_of_checkout, environment_over_this_one
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import fgvc_fast
 
-ROOT = Path(__file__).parent.parent
 LAYERS = [
-    *("__main__", "cli", "learner", "report", "training", "callbacks", "inference", "features", "data", "heads"),
-    *("nn", "runtime", "recipes", "options", "progress", "files", "errors"),
+    *("manual", "__main__", "cli", "learner", "report", "training", "callbacks", "inference", "features", "data"),
+    *("heads", "nn", "runtime", "recipes", "options", "progress", "files", "errors"),
 ]
+# Libraries whose name on import is not their name to pip.
+DISTRIBUTIONS = {"cv2": "opencv-python-headless", "PIL": "pillow", "skimage": "scikit-image", "sklearn": "scikit-learn"}
+SETUP = configparser.ConfigParser()
+SETUP.read(ROOT / "setup.cfg")
 
 
-def imports_of(file):
-    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+def imports_of(source):
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -33,12 +35,46 @@ def imports_of(file):
 IMPORTS = [
     (file.relative_to(ROOT / "fgvc_fast").with_suffix("").parts, name)
     for file in (ROOT / "fgvc_fast").rglob("*.py")
-    for name in imports_of(file)
+    for name in imports_of(file.read_text(encoding="utf-8"))
 ]
 
 
 def users_of(library):
     return {"/".join(module) for module, name in IMPORTS if name[0] == library}
+
+
+def libraries(imports):
+    """What pip must install for these imports. google.colab is Colab's own."""
+    names = {name[0] for name in imports} - sys.stdlib_module_names - {"fgvc_fast", "google"}
+    return {canonicalize_name(DISTRIBUTIONS.get(name, name)) for name in names}
+
+
+def requirements(text):
+    lines = [Requirement(line) for line in text.splitlines() if line and not line.startswith("#")]
+    return {canonicalize_name(line.name): line.specifier for line in lines}
+
+
+REQUIRED = requirements(SETUP["options"]["install_requires"])
+EXTRAS = {name: requirements(text) for name, text in SETUP["options.extras_require"].items() if name != "dev"}
+
+
+def test_the_package_requires_what_it_imports_and_nothing_else():
+    optional = {name for extra in ("app", "heic", "onnx") for name in EXTRAS[extra]}
+    assert libraries(name for module, name in IMPORTS if module[0] != "manual") - optional == set(REQUIRED)
+
+
+def test_the_notebooks_extra_is_what_the_notebooks_import_besides():
+    cells = [cell for file in (ROOT / "nbs").glob("*.ipynb") for cell in json.loads(file.read_bytes())["cells"]]
+    imports = [name for cell in cells if cell["cell_type"] == "code" for name in imports_of("".join(cell["source"]))]
+    imports += [name for module, name in IMPORTS if module[0] == "manual"]
+    assert libraries(imports) - set(REQUIRED) - set(EXTRAS["onnx"]) == set(EXTRAS["notebooks"])
+
+
+def test_every_requirement_admits_colabs_version():
+    pins = requirements((ROOT / ".ci/colab.txt").read_text())
+    assert set(REQUIRED) <= set(pins)
+    for group in (REQUIRED, *EXTRAS.values()):
+        assert [name for name in group if name in pins and str(pins[name]).removeprefix("==") not in group[name]] == []
 
 
 def test_imports_point_down_the_layers():
@@ -74,23 +110,17 @@ def test_every_public_name_resolves():
 def test_the_demo_runs_from_an_install_outside_the_checkout(source, tmp_path):
     """Downloads the demo's backbone unless it is cached."""
     if source == "git":
-        package = f"git+{ROOT.resolve().as_uri()}"
+        package = f"git+{ROOT.as_uri()}"
     else:
-        copy = shutil.copytree(
-            ROOT, tmp_path / "copy", ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "runs", "*venv")
-        )
-        python("-m", "build", "--outdir", tmp_path, copy)  # the wheel is built from the source archive
+        python("-m", "build", "--outdir", tmp_path, copy_of_checkout(tmp_path / "copy"))  # by way of the source archive
         (package,) = tmp_path.glob("*.whl")
     home = tmp_path / "env"
-    venv.create(home)
-    paths = sysconfig.get_paths("venv", {"base": home, "platbase": home})
-    programs = Path(paths["scripts"])
-    python("-m", "pip", "--python", programs / Path(sys.executable).name, "install", "--no-deps", package)
-    Path(paths["purelib"], "dependencies.pth").write_text(os.linesep.join(site.getsitepackages()))
+    interpreter = environment_over_this_one(home)
+    python("-m", "pip", "install", "--no-deps", "--ignore-installed", package, executable=interpreter)
 
     def run(program, *arguments):
         return subprocess.run(
-            [programs / program, *arguments], cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True
+            [interpreter.parent / program, *arguments], cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True
         ).stdout
 
     assert run("python", "-c", "import fgvc_fast; print(fgvc_fast.__file__)").startswith(str(home))

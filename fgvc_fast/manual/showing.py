@@ -1,0 +1,77 @@
+"""The reference as Markdown, made from the live code: functions, options and commands."""
+
+import argparse
+import inspect
+import re
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import Field, fields, is_dataclass
+
+from IPython.display import Markdown
+from nbdev import showdoc
+
+from fgvc_fast import cli, options
+from fgvc_fast.recipes import Recipe
+
+# The dataclasses of options, by the title of their section in `--help`.
+GROUPS = {
+    (group.__doc__ or "").split(".")[0]: group
+    for group in (Recipe, *vars(options).values())
+    if isinstance(group, type) and is_dataclass(group)
+}
+(COMMANDS,) = (
+    action.choices for action in cli.build_parser()._actions if isinstance(action, argparse._SubParsersAction)
+)
+
+
+def _section(match: re.Match[str]) -> str:
+    title, body = match[1], textwrap.dedent(match[2]).strip()
+    if title == "Args":
+        return "**Args**\n\n" + re.sub(r"(?m)^(\S[^:\n]*):", r"- `\1`:", body)
+    return f"**Example**\n\n```python\n{body}\n```"
+
+
+def show_doc(thing: Callable) -> Markdown:
+    """nbdev's `show_doc`, with the docstring's Args as a list and its Example as code."""
+    shown = showdoc.show_doc(thing)
+    shown.docs = re.sub(r"(?m)^(Args|Example):((?:\n+ .*)+)", _section, inspect.getdoc(thing) or "")
+    return Markdown(shown._repr_markdown_())
+
+
+def show_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> Markdown:
+    """A Markdown table."""
+    lines = [header, [":--"] * len(header), *rows]
+    return Markdown("\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines))
+
+
+def show_options(group: type) -> Markdown:
+    """The options that a dataclass defines, from the same text as `--help`."""
+
+    def row(spec: Field) -> tuple[str, str, str]:
+        name, choices = options.flag(spec.name), ", ".join(f"`{choice}`" for choice in spec.metadata["choices"])
+        spelled = f"`{name}`, `--no-{name[2:]}`" if options.value_type(spec) is bool else f"`{name}`"
+        default = "" if spec.default is None else f"`{spec.default}`"
+        return spelled, default, spec.metadata["about"] + (f" ({choices})" if choices else "")
+
+    return show_table([group.__name__, "Default", "Meaning"], map(row, fields(group)))
+
+
+def show_command(name: str) -> Markdown:
+    """A command, its own arguments, and the groups of options that it shares with others."""
+    parser = COMMANDS[name]
+    lines, shared = [f"---\n\n### fgvc {name}\n\n*{parser.description}*\n"], []
+    for section in parser._action_groups:
+        if section.title in GROUPS:
+            shared.append(f"`{GROUPS[section.title].__name__}`")
+            continue
+        for action in section._group_actions:
+            if action.dest != "help":
+                lines.append(f"- `{' '.join([*action.option_strings, action.metavar or '']).strip()}`: {action.help}")
+    if shared:
+        lines.append(f"- the options of {', '.join(shared)}")
+    return Markdown("\n".join(lines))
+
+
+def show_source(thing: Callable) -> Markdown:
+    """A short class or function in full."""
+    return Markdown(f"---\n\n### {thing.__name__}\n\n```python\n{inspect.getsource(thing)}```")
