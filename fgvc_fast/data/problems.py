@@ -29,7 +29,7 @@ def named(rows: pd.DataFrame, reasons: str | pd.Series) -> list[Problem]:
 
 def two_labels(table: pd.DataFrame) -> list[Problem]:
     """Photos whose content appears earlier under another label."""
-    rows = _beside_first(table, "digest")
+    rows = _beside_first(table, "picture")
     rows = rows[rows.label != rows.label_first]
     return named(rows, "two labels: '" + rows.label + "' here, '" + rows.label_first + "' as " + rows.path_first)
 
@@ -37,20 +37,14 @@ def two_labels(table: pd.DataFrame) -> list[Problem]:
 def across_splits(table: pd.DataFrame) -> list[Problem]:
     """Photos, and groups, that a given split puts on two sides."""
     table = table.sort_values("split", key=lambda split: split.map({"train": 0, "valid": 1, "test": 2}), kind="stable")
-    copies = _beside_first(table, "digest")
+    copies = _beside_first(table, "picture")
     copies = copies[copies.split != copies.split_first]
     groups = _beside_first(table[table.group != ""], "group")
     groups = groups[groups.split != groups.split_first].drop_duplicates("group")
+    likeness = (copies.digest == copies.digest_first).map({True: "identical to", False: "a near copy of"}).astype(str)
+    original = " the " + copies.split_first + " photo " + copies.path_first
     return [
-        *named(
-            copies,
-            "duplicate: this "
-            + copies.split
-            + " photo is identical to the "
-            + copies.split_first
-            + " photo "
-            + copies.path_first,
-        ),
+        *named(copies, "duplicate: this " + copies.split + " photo is " + likeness + original),
         *named(groups, "group '" + groups.group + "' is in both " + groups.split_first + " and " + groups.split),
     ]
 
@@ -85,5 +79,5 @@ def doubtful_labels(table: pd.DataFrame) -> list[Problem]:
 def _beside_first(table: pd.DataFrame, column: str) -> pd.DataFrame:
     """The rows that repeat a value of `column`, joined to the first row that had it."""
     repeats = table.duplicated(column)
-    firsts = table.loc[~repeats, [column, "path", "label", "split"]].set_index(column, drop=False)
+    firsts = table.loc[~repeats, [column, "path", "label", "split", "digest"]].set_index(column, drop=False)
     return table[repeats].join(firsts.add_suffix("_first"), on=column)

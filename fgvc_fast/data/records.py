@@ -10,12 +10,12 @@ from fgvc_fast.files import cache_folder
 
 
 class Record(NamedTuple):
-    """A usable photo: the SHA-256 of its file, and its upright size before any trim."""
+    """A usable photo: the SHA-256 of its file, its upright size after any trim, and its fingerprint."""
 
     digest: str
     width: int
     height: int
-    orientation: int
+    fingerprint: bytes
 
 
 def recall(keys: Sequence[str]) -> dict[str, Record]:
@@ -37,8 +37,8 @@ def remember(records: dict[str, Record]) -> None:
 @contextmanager
 def _database() -> Iterator[sqlite3.Connection]:
     cache_folder().mkdir(parents=True, exist_ok=True)
-    with closing(sqlite3.connect(cache_folder() / "records.sqlite")) as database, database:
+    with closing(sqlite3.connect(cache_folder() / "photos.sqlite")) as database, database:
         database.execute(
-            "CREATE TABLE IF NOT EXISTS records (key TEXT PRIMARY KEY, digest, width, height, orientation)"
+            "CREATE TABLE IF NOT EXISTS records (key TEXT PRIMARY KEY, digest, width, height, fingerprint)"
         )
         yield database

@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 from fgvc_fast.data.cache import ViewCache, file_key
-from fgvc_fast.data.images import decode, read_bytes, read_frame
+from fgvc_fast.data.fingerprints import fingerprint
+from fgvc_fast.data.images import count_pixels, decode, read_bytes
 from fgvc_fast.data.records import Record, recall, remember
 from fgvc_fast.errors import InputError
 from fgvc_fast.progress import progress
@@ -19,23 +20,26 @@ _CHUNK = 2000  # photos between two writes of the records
 _SAMPLE = 200
 
 
-def choose_side(table: pd.DataFrame, size: int) -> int:
-    """The source view's side: twice `size` where the photos have the pixels, as a multiple of 16."""
+def side_for(typical: float, size: int) -> int:
+    """The source view's side: twice `size` where photos of the `typical` side have the pixels, as a multiple of 16."""
+    return max(64, 16 * math.ceil(min(2 * size, typical) / 16))
+
+
+def typical_side(table: pd.DataFrame) -> float:
+    """The upper quartile of the photos' sides, had they been square, from a sample. Test photos have no say."""
     fitted = table[table.split != "test"]
     rows = table if fitted.empty else fitted
     sample = rows.iloc[:: math.ceil(len(rows) / _SAMPLE) or 1]
     keys = {}
     for path, trim in zip(sample.path, sample.trim, strict=True):
         with suppress(InputError):
-            keys[path] = file_key(path, trim)
+            keys[path, trim] = file_key(path, trim)
     known = recall(list(keys.values()))
-    sides = []
-    for path, key in keys.items():
+    pixels = []
+    for (path, trim), key in keys.items():
         with suppress(InputError):
-            frame = known.get(key) or read_frame(path)
-            sides.append(math.sqrt(frame.width * frame.height))
-    side = min(2 * size, float(np.quantile(sides, 0.75))) if sides else 0
-    return max(64, 16 * math.ceil(side / 16))
+            pixels.append(known[key].width * (known[key].height + trim) if key in known else count_pixels(path))
+    return float(np.quantile(np.sqrt(pixels), 0.75)) if pixels else 0
 
 
 def verify(table: pd.DataFrame, side: int) -> pd.DataFrame:
@@ -56,11 +60,11 @@ def verify(table: pd.DataFrame, side: int) -> pd.DataFrame:
     def inspect(photo: tuple[str, int], key: str) -> Record | str:
         try:
             content = read_bytes(photo[0])
-            view, frame = decode(content, side, photo[1])
+            decoded = decode(content, side, photo[1])
         except InputError as error:
             return str(error)
-        cache.store(key, view)
-        return Record(hashlib.sha256(content).hexdigest(), frame.width, frame.height, frame.orientation)
+        cache.store(key, decoded.view(side))
+        return Record(hashlib.sha256(content).hexdigest(), decoded.width, decoded.height, fingerprint(decoded.pixels))
 
     distinct = list(dict.fromkeys(photos))
     with progress("Checking photos", len(distinct)) as bar:
@@ -87,5 +91,5 @@ def verify(table: pd.DataFrame, side: int) -> pd.DataFrame:
                 remember(found)
 
     outcomes = (results[photo] for photo in photos)
-    values = [(*outcome, "") if isinstance(outcome, Record) else ("", 0, 0, 1, outcome) for outcome in outcomes]
+    values = [(*outcome, "") if isinstance(outcome, Record) else ("", 0, 0, b"", outcome) for outcome in outcomes]
     return table.join(pd.DataFrame(values, index=rows.index, columns=[*Record._fields, "error"]))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile, ImageOps
 
-from fgvc_fast.data.images import read_frame, read_view, upright
+from fgvc_fast.data.images import read_view, upright
 from fgvc_fast.errors import InputError
 
 
@@ -41,8 +41,6 @@ def test_orientation(tmp_path, kind, orientation):
             view = read_view(item, 32)
             assert (view.width, view.height) == expected.size
             assert distance(view.pixels, expected.resize((32, 32), Image.Resampling.BOX)) < 12
-    frame = read_frame(path)
-    assert (frame.width, frame.height) == expected.size
 
 
 @pytest.mark.parametrize(
