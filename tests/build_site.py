@@ -4,6 +4,7 @@ Results come from the notebooks' stored outputs and the reference from the live 
 """
 
 import ast
+import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,8 @@ from pathlib import Path
 
 import yaml
 from fastcore.nbio import mk_cell, read_nb, write_nb
-from nbdev.processors import FilterDefaults, exec_show_docs
+from nbdev.frontmatter import FrontmatterProc
+from nbdev.process import NBProcessor
 
 NBS = Path(__file__).resolve().parent.parent / "nbs"
 NOTEBOOKS = sorted(NBS.glob("*.ipynb"), key=lambda file: (file.stem != "index", file.name))
@@ -39,26 +41,29 @@ def with_live_reference(file):
                 cells.append(cell)
             cell = mk_cell(eval(call, names).data.removeprefix("---\n\n"), "markdown")
         cells.append(cell)
-    for index, cell in enumerate(cells):
-        cell.idx_ = index
     notebook["cells"] = cells
     return notebook
 
 
-class Processors(FilterDefaults):
-    """nbdev's processors, less the one that runs the whole of any cell with an import in it."""
+def leave_out_hidden(cell):
+    """`#| hide` and `#| hide_line`. nbdev.processors, which has them, fails to import on the newest fastcore."""
+    if cell.cell_type == "code" and cell.source:
+        lines = [line for line in cell.source.splitlines() if not re.search(r"#\| *hide_line$", line)]
+        cell.source = None if "hide" in cell.directives_ else "\n".join(lines)
 
-    def base_procs(self):
-        return [processor for processor in super().base_procs() if processor is not exec_show_docs]
+
+def page(file):
+    """A notebook as Quarto gets it. Quarto's own directives, such as `#| echo: false`, are left for it."""
+    notebook = with_live_reference(file)
+    NBProcessor(nb=notebook, procs=[FrontmatterProc, leave_out_hidden], rm_directives="quarto").process()
+    return notebook
 
 
 def build(out):
     with tempfile.TemporaryDirectory() as folder:
         project = Path(shutil.copytree(NBS, Path(folder, "nbs"), ignore=shutil.ignore_patterns(".*", "runs")))
         for file in NOTEBOOKS:
-            notebook = with_live_reference(file)
-            Processors()(notebook)
-            write_nb(notebook, project / file.name)
+            write_nb(page(file), project / file.name)
         settings = yaml.safe_load((NBS / "_quarto.yml").read_text())
         settings["website"]["sidebar"]["contents"] = [file.name for file in NOTEBOOKS]
         (project / "_quarto.yml").write_text(yaml.safe_dump(settings))

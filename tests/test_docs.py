@@ -9,9 +9,10 @@ from functools import cache
 from html.parser import HTMLParser
 from urllib.parse import unquote, urlsplit
 
+import nbformat
 import pandas as pd
 import pytest
-from build_site import NOTEBOOKS, build, with_live_reference
+from build_site import NOTEBOOKS, build, page, with_live_reference
 from packaged import ROOT
 
 import fgvc_fast
@@ -130,6 +131,19 @@ def test_show_doc_lists_the_arguments_and_sets_the_example_as_code():
     assert shown.endswith('```python\nfound = count("photos/")\n\nprint(found)\n```')
 
 
+def test_a_page_honours_the_directives_and_runs_only_the_reference(tmp_path):
+    sources = [
+        "#| hide\nfrom fgvc_fast import load\nfrom fgvc_fast.manual import show_doc\n1 / 0",
+        "#| echo: false\ndraw()",
+        "train()\nassert trained  #| hide_line\nshow_doc(load)",
+    ]
+    written = [nbformat.v4.new_markdown_cell("# Title"), *map(nbformat.v4.new_code_cell, sources)]
+    nbformat.write(nbformat.v4.new_notebook(cells=written), tmp_path / "01_topic.ipynb")
+    heading, drawing, training, reference = (cell.source for cell in page(tmp_path / "01_topic.ipynb").cells)
+    assert "title: Title" in heading and (drawing, training) == (sources[1], "train()")
+    assert reference.startswith("### load\n") and fgvc_fast.load.__doc__.strip()[:30] in reference
+
+
 class Page(HTMLParser):
     """A page's anchors, the addresses that it links to or loads, and its text."""
 
@@ -159,15 +173,15 @@ def test_the_site_builds_with_search_and_sound_links(tmp_path):
 
     searched = json.loads((site / "search.json").read_bytes())
     assert any("fine_tune" in entry["text"] for entry in searched)
-    links = [(file, link) for file, page in pages.items() for link in page.links if not (link.scheme or link.netloc)]
+    links = [(file, link) for file, html in pages.items() for link in html.links if not (link.scheme or link.netloc)]
     links += [(site, urlsplit(entry["href"])) for entry in searched]
     targets = {((site / unquote(link.path)) if link.path else file, unquote(link.fragment)) for file, link in links}
     assert [file for file, _ in targets if not file.exists() or file.suffix == ".ipynb"] == []
     assert [(file, anchor) for file, anchor in targets if file in pages and anchor not in pages[file].anchors] == []
 
-    anchors = {anchor for page in pages.values() for anchor in page.anchors}
+    anchors = {anchor for html in pages.values() for anchor in html.anchors}
     assert [name for name in public_names() if name.lower() not in anchors] == []
-    assert not re.findall(r"#\| ?\w+|@param|show_doc\(", "".join(page.text for page in pages.values()))
+    assert not re.findall(r"#\| ?\w+|@param|show_doc\(", "".join(html.text for html in pages.values()))
 
 
 def readme_blocks(language):

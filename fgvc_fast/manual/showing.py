@@ -13,15 +13,16 @@ from nbdev import showdoc
 from fgvc_fast import cli, options
 from fgvc_fast.recipes import Recipe
 
-# The dataclasses of options, by the title of their section in `--help`.
-GROUPS = {
-    (group.__doc__ or "").split(".")[0]: group
-    for group in (Recipe, *vars(options).values())
-    if isinstance(group, type) and is_dataclass(group)
-}
 (COMMANDS,) = (
     action.choices for action in cli.build_parser()._actions if isinstance(action, argparse._SubParsersAction)
 )
+_TITLES = {section.title for parser in COMMANDS.values() for section in parser._action_groups}
+# The dataclasses of options that commands share, by the title of their section in `--help`.
+GROUPS = {
+    title: group
+    for group in (Recipe, *vars(options).values())
+    if isinstance(group, type) and is_dataclass(group) and (title := (group.__doc__ or "").split(".")[0]) in _TITLES
+}
 
 
 def _section(match: re.Match[str]) -> str:
