@@ -12,5 +12,7 @@ format:
   html:
     theme: cosmo
     toc: true
+    grid:
+      body-width: 1100px  # a line of code is up to 120 characters
     code-overflow: wrap
     html-math-method: mathml  # needs no script from elsewhere

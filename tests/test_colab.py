@@ -51,7 +51,7 @@ colab.drive = types.SimpleNamespace(mount=mount, flush_and_unmount=flush_and_unm
 colab.files = types.SimpleNamespace(upload=upload)
 """
 INSTALLED = "import fgvc_fast; assert fgvc_fast.__file__.startswith(sys.prefix), fgvc_fast.__file__"
-METADATA = "Metadata-Version: 2.1\nName: fgvc_fast\nVersion: 99\nProvides-Extra: notebooks\n"
+METADATA = "Metadata-Version: 2.1\nName: fgvc_fast\nVersion: 99\n"
 
 
 def code_of(notebook):
@@ -159,7 +159,7 @@ def test_an_uploaded_wheel_is_installed_and_running_all_again_asks_for_nothing(c
     ("source", "reason"),
     [
         ("", "Set SOURCE, or upload"),
-        ("mistyped", "No such file or directory: .*mistyped"),
+        ("mistyped", "mistyped.* does not exist"),
         ("fgvc_fast-99-py3-none-any.whl", "fastcore.* conflicting dependencies"),
     ],
 )
