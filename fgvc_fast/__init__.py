@@ -16,6 +16,8 @@ _HOMES = {
     "FgvcLearner": "learner",
     "ObjectCrop": "callbacks.crops",
     "PartCrops": "callbacks.crops",
+    "check": "data.checking",
+    "app": "report.app",
     "load": "inference.model",
     "Model": "inference.model",
     "evaluate": "inference.evaluate",

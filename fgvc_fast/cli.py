@@ -2,15 +2,16 @@
 
 import argparse
 import json
+import os
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict, fields
-from pathlib import Path
 from typing import Any
 
 import fgvc_fast
 from fgvc_fast.errors import InputError
-from fgvc_fast.files import WriteError
+from fgvc_fast.files import WriteError, claim
 from fgvc_fast.options import (
     ComputeOptions,
     DataOptions,
@@ -22,62 +23,95 @@ from fgvc_fast.options import (
     sort_options,
     value_type,
 )
+from fgvc_fast.options.fields import Function
 from fgvc_fast.progress import say
 from fgvc_fast.recipes import DEFAULT_PRESET, PRESETS, Recipe
 
-_DATA = "a folder, a label table, a benchmark's folder, or a name from `fgvc datasets`"
+Argument = tuple[str, dict[str, Any]]
+_COMMANDS: dict[str, tuple[Callable[..., int | None], tuple[Argument | type, ...], Collection[str]]] = {}
+
+
+def argument(name: str, about: str, **how: Any) -> Argument:
+    """A command's own argument, in the terms of argparse."""
+    return name, {"help": about, **how}
+
+
+def command(name: str, *arguments: Argument | type, without: Collection[str] = ()) -> Callable[[Function], Function]:
+    """Make a function a command. It gets `arguments`, and the fields of any option groups among them, as keywords.
+
+    Its docstring is the help, and it may return an exit status. `without` names fields that it has no use for.
+    """
+
+    def register(function: Function) -> Function:
+        _COMMANDS[name] = function, arguments, without
+        return function
+
+    return register
+
+
+_SOURCE = "a folder, a label table, a zip or tar, a benchmark's folder, or a name from `fgvc datasets`"
+RUN = argument("run", "a run folder, or hf://user/name", metavar="RUN")
+DATA = argument("data", _SOURCE, metavar="DATA")
+SOURCES = argument("data", f"{_SOURCE}; several are read as one", metavar="DATA", nargs="+")
+INPUTS = argument("inputs", "photos, folders or tables of paths", metavar="INPUT", nargs="+")
+JSON = argument("--json", "print JSON alone", dest="as_json", action="store_true", default=False)
+OVERWRITE = argument("--overwrite", "replace what this run did not write", action="store_true", default=False)
+FOR_TRAINING = ("valid_pct", "ranks")  # of DataOptions
 
 
 def _print_figures(figures: dict[str, Any]) -> None:
     for name, value in figures.items():
-        print(f"{name:18}{f'{value:.4f}' if isinstance(value, float) else '-' if value is None else value}")
+        print(f"{name:17} {f'{value:.4f}' if isinstance(value, float) else '-' if value is None else value}")
 
 
-def demo(out: str = "runs/demo", **options: Any) -> None:
+def _one_or_several(data: list[str]) -> str | list[str]:
+    return data[0] if len(data) == 1 else data
+
+
+def _files_of(data: str, reading: dict[str, Any]) -> Iterator[object]:
+    """The files that a source is read from. It is read only if they are asked for."""
+    from fgvc_fast.data.sources import read_source
+
+    yield from (data, reading.get("corrections"))
+    yield from read_source(data, DataOptions(**reading)).files
+
+
+@command("demo", argument("--out", "the run folder", metavar="RUN", default="runs/demo"), OVERWRITE, ComputeOptions)
+def demo(out: str, **options: Any) -> None:
     """Run the whole job on a generated data set."""
-    from fgvc_fast.report.pictures import draw_results
-    from fgvc_fast.training.passes import sample
+    from fgvc_fast.demo import run_demo
 
-    say("Drawing four kinds of bird that differ only in a badge on the wing.")
-    table = fgvc_fast.make_demo_data(Path(out) / "data")
-    learn = fgvc_fast.fine_tune(table, preset="fast", size=112, epochs=2, batch_size=8, out=out, **options)
-    _print_figures(fgvc_fast.evaluate(out, table, **options))
-    draw_results(learn, sample(learn.dls.valid.items, 8)).savefig(Path(out) / "crops.png")
-    print(f"The model is in {out}, and {Path(out) / 'crops.png'} shows where it looks.")
+    _print_figures(run_demo(out, **options))
 
 
-def check(data: str, as_json: bool, **options: Any) -> None:
+@command("check", SOURCES, JSON, DataOptions)
+def check(data: list[str], as_json: bool, **options: Any) -> int:
     """Read and verify a data source: classes, counts, split, and each problem by file or row."""
-    from fgvc_fast.data.prepare import prepare
-
-    photos = prepare(data, DataOptions(**options), strict=False)
-    counts = {label: int(count) for label, count in photos.table.label.value_counts().sort_index().items()}
-    if as_json:
-        print(json.dumps({"images": len(photos.table), "classes": counts, "problems": [*map(asdict, photos.problems)]}))
-        return
-    if counts:
-        print(
-            photos.table.groupby(["label", "split"])
-            .size()
-            .unstack(fill_value=0)
-            .rename_axis(index=None, columns=None)
-            .to_string()
-        )
-    print(f"{photos.summary()}. Problems: {len(photos.problems) or 'none'}.", *photos.problems, sep="\n")
+    found = fgvc_fast.check(_one_or_several(data), **options)
+    print(json.dumps({key: value for key, value in asdict(found).items() if key != "text"}) if as_json else found)
+    return 0 if found.trainable else 1
 
 
-def train(data: str, **options: Any) -> None:
+@command(
+    "train",
+    SOURCES,
+    argument("--preset", f"the recipe to start from; {DEFAULT_PRESET} by default", choices=list(PRESETS)),
+    *(RunOptions, Recipe, StartOptions, DataOptions, ComputeOptions),
+)
+def train(data: list[str], **options: Any) -> None:
     """Fine-tune a model. The same command again resumes it."""
-    if fgvc_fast.fine_tune(data, **options).interrupted:
+    if fgvc_fast.fine_tune(_one_or_several(data), **options).interrupted:
         raise KeyboardInterrupt
 
 
+@command("eval", RUN, DATA, JSON, DataOptions, ComputeOptions, without=FOR_TRAINING)
 def evaluate(run: str, data: str, as_json: bool, **options: Any) -> None:
     """Score the test split, else the validation split, else every photo the run was not fitted on."""
     figures = fgvc_fast.evaluate(run, data, **options)
     print(json.dumps(figures)) if as_json else _print_figures(figures)
 
 
+@command("predict", RUN, INPUTS, PredictOptions, PathOptions, ComputeOptions)
 def predict(run: str, inputs: list[str], **options: Any) -> None:
     """Label photos, folders or tables of paths, and write a table or sort copies into folders."""
     from fgvc_fast.data.folders import is_photo
@@ -86,12 +120,12 @@ def predict(run: str, inputs: list[str], **options: Any) -> None:
     if not places:
         raise InputError("Say where the answers go: --out TABLE, --sort-into FOLDER or both.")
     for given in inputs:  # a missing photo gets a row with its error, but a mistyped folder is no result
-        if not (Path(given).expanduser().exists() or is_photo(Path(given).name)):
+        if not (os.path.exists(os.path.expanduser(given)) or is_photo(given)):
             raise InputError(f"{given} does not exist. Give photos, folders or tables of paths.")
     compute, wanted, reading = sort_options(options, ComputeOptions, PredictOptions, PathOptions)
     rows, unread, first = 0, 0, ""
     for frame in fgvc_fast.load(run, **compute).stream(inputs, **wanted, **reading):
-        rows, unread = rows + len(frame), unread + frame.error.count()
+        rows, unread = rows + len(frame), unread + int(frame.error.count())
         first = first or f"{frame.path.iloc[0]}: {frame.error.iloc[0]}"
     if unread == rows:
         raise InputError(f"No photo could be read. The first of {rows:,} is {first}.")
@@ -99,18 +133,41 @@ def predict(run: str, inputs: list[str], **options: Any) -> None:
     say(f"Labelled {rows - unread:,} photo{'s' * (rows - unread != 1)}, in {' and '.join(places)}.{failed}")
 
 
-def report(run: str, data: str, out: str, **options: Any) -> None:
+@command(
+    "report",
+    *(RUN, DATA, argument("--out", "the page to write", metavar="HTML", required=True), OVERWRITE),
+    *(DataOptions, ComputeOptions),
+    without=FOR_TRAINING,
+)
+def report(run: str, data: str, out: str, overwrite: bool, **options: Any) -> None:
     """Write one self-contained page: what the model gets wrong, and where it looks."""
-    fgvc_fast.Report(run, data, **options).save(out)
+    from fgvc_fast.inference.predicting import fingerprint
+
+    reading, compute = sort_options(options, DataOptions, ComputeOptions)
+    model = fgvc_fast.load(run, **compute)
+    with claim(out, inputs=_files_of(data, reading), overwrite=overwrite, maker=f"report {fingerprint(model)}") as page:
+        fgvc_fast.Report(model, data, **reading).save(page)
     say(f"Wrote {out}.")
 
 
-def export(run: str, onnx: str) -> None:
+@command("app", RUN, argument("--port", "the port to listen on; a free one by default", type=int), ComputeOptions)
+def app(run: str, **options: Any) -> None:
+    """Serve a page on this computer alone: drop in photos, see their labels and boxes, and download the table."""
+    fgvc_fast.app(run, **options)
+
+
+@command("export", RUN, argument("--onnx", "the file to write", metavar="FILE", required=True), OVERWRITE)
+def export(run: str, onnx: str, overwrite: bool) -> None:
     """Write both passes and the crop as one ONNX graph."""
-    fgvc_fast.export_onnx(run, onnx)
+    from fgvc_fast.inference.predicting import fingerprint
+
+    model = fgvc_fast.load(run, device="cpu", precision="fp32")
+    with claim(onnx, overwrite=overwrite, maker=f"export {fingerprint(model)}") as file:
+        fgvc_fast.export_onnx(model, file)
     say(f"Wrote {onnx}.")
 
 
+@command("datasets")
 def datasets() -> None:
     """List the public data sets that can be named as DATA."""
     from fgvc_fast.data.catalog import read_catalog
@@ -119,48 +176,31 @@ def datasets() -> None:
     print(read_catalog()[columns].to_string(index=False))
 
 
+def _add_options(parser: argparse.ArgumentParser, group: type, without: Collection[str]) -> None:
+    section = parser.add_argument_group((group.__doc__ or "").split(".")[0])
+    for spec in fields(group):
+        if spec.name not in without:
+            kind, choices = value_type(spec), spec.metadata["choices"] or None
+            how = {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind, "choices": choices}
+            section.add_argument(flag(spec.name), help=spec.metadata["about"].replace("%", "%%"), **how)
+
+
 def build_parser() -> argparse.ArgumentParser:
     """Every command. A flag that is left out is absent from the result, so the library's default applies."""
     parser = argparse.ArgumentParser(prog="fgvc", description=(fgvc_fast.__doc__ or "").splitlines()[0])
+    parser.add_argument("--version", action="version", version=f"fgvc {fgvc_fast.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def command(
-        function: Callable, name: str, *groups: type, run: bool = False, data: bool = False, as_json: bool = False
-    ) -> argparse.ArgumentParser:
+    for name, (function, arguments, without) in _COMMANDS.items():
         about = function.__doc__
         sub = commands.add_parser(
             name, help=about, description=about, argument_default=argparse.SUPPRESS, allow_abbrev=False
         )
         sub.set_defaults(function=function)
-        if run:
-            sub.add_argument("run", metavar="RUN", help="a run folder")
-        if data:
-            sub.add_argument("data", metavar="DATA", help=_DATA)
-        if as_json:
-            sub.add_argument("--json", dest="as_json", action="store_true", default=False, help="print JSON alone")
-        for group in groups:
-            section = sub.add_argument_group((group.__doc__ or "").split(".")[0])
-            for spec in fields(group):
-                kind, choices = value_type(spec), spec.metadata["choices"] or None
-                how = {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind, "choices": choices}
-                section.add_argument(flag(spec.name), help=spec.metadata["about"].replace("%", "%%"), **how)
-        return sub
-
-    command(demo, "demo", ComputeOptions).add_argument(
-        "--out", metavar="RUN", help="the run folder; runs/demo by default"
-    )
-    command(check, "check", DataOptions, data=True, as_json=True)
-    training = command(train, "train", RunOptions, Recipe, StartOptions, DataOptions, ComputeOptions, data=True)
-    training.add_argument(
-        "--preset", choices=list(PRESETS), help=f"the recipe to start from; {DEFAULT_PRESET} by default"
-    )
-    command(evaluate, "eval", DataOptions, ComputeOptions, run=True, data=True, as_json=True)
-    predicting = command(predict, "predict", PredictOptions, PathOptions, ComputeOptions, run=True)
-    predicting.add_argument("inputs", metavar="INPUT", nargs="+", help="photos, folders or tables of paths")
-    reporting = command(report, "report", DataOptions, ComputeOptions, run=True, data=True)
-    reporting.add_argument("--out", metavar="HTML", required=True, help="the page to write")
-    command(export, "export", run=True).add_argument("--onnx", metavar="FILE", required=True, help="the file to write")
-    command(datasets, "datasets")
+        for given in arguments:
+            if isinstance(given, type):
+                _add_options(sub, given, without)
+            else:
+                sub.add_argument(given[0], **given[1])
     return parser
 
 
@@ -169,10 +209,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(build_parser().parse_args(arguments))
     getattr(sys.stdout, "reconfigure", dict)(errors="backslashreplace")  # a label the terminal cannot show is no fault
     try:
-        options.pop("function")(**options)
+        return options.pop("function")(**options) or 0
     except (InputError, OSError) as error:
-        print(f"fgvc: {error.strerror if isinstance(error, WriteError) else error}", file=sys.stderr)
+        message = str(error.strerror if isinstance(error, WriteError) else error)
+        print("fgvc:", re.sub(r"(--[\w-]+) \(\w+=\w*\)", r"\1", message), file=sys.stderr)  # less Python's spelling
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0

@@ -27,6 +27,11 @@ class WriteError(OSError):
     """A file could not be written. The message names it and says what to do."""
 
 
+def expanded(path: str | Path) -> Path:
+    """A path with its `~` spelt out. Unlike `Path.expanduser`, this takes `~name` for a file where no user has it."""
+    return Path(os.path.expanduser(path))
+
+
 def cache_folder() -> Path:
     """Where everything that can be made again is kept."""
     return Path(os.environ.get("FGVC_CACHE") or platformdirs.user_cache_dir("fgvc_fast")).expanduser()
@@ -47,7 +52,7 @@ def claim(
     by the same `maker` (a kind of output and its run) wrote it and nobody has edited it since. One of `inputs` is
     never replaced, and neither is a photo or a run folder's file that is not the caller's own.
     """
-    path = Path(path).expanduser()
+    path = expanded(path)
     with _naming(path):
         _refuse_folder(path)
     with _held(path, path.parent):
@@ -69,7 +74,7 @@ def claim_folder(
     path: str | Path, *, inputs: Iterable[object] = (), writes: Collection[str] = RUN_FILES
 ) -> Iterator[Path]:
     """Make and hold a folder in which the files `writes` will be written. If it stays empty, it is not left behind."""
-    path = Path(path).expanduser()
+    path = expanded(path)
     if os.path.exists(path) and not path.is_dir():
         raise InputError(f"{path} is a file. Give a folder.")
     with _held(path, path):

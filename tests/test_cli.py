@@ -1,6 +1,7 @@
 """The commands' output, and what a mistake looks like."""
 
 import json
+from functools import partial
 
 import pandas as pd
 import pytest
@@ -17,6 +18,7 @@ def fgvc(capsys, table, trained, tmp_path, monkeypatch):
     """Runs a command line, in which DATA, PHOTOS and RUN stand for the fixtures. Gives status, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
     places = {"DATA": table, "PHOTOS": table.parent / "photos" / "test", "RUN": trained.run_folder}
+    places["WEIGHTS"] = trained.run_folder / "model.safetensors"
 
     def run(line):
         capsys.readouterr()
@@ -35,10 +37,29 @@ def test_check_counts_the_classes_and_lists_problems(fgvc, rows, tmp_path):
     status, out, _ = fgvc("check odd.csv --label-col kind --json")
     found = json.loads(out)
     (problem,) = found.pop("problems")
-    assert status == 0 and found == {"images": 55, "classes": {"gold": 13, "ruby": 14, "sky": 14, "snow": 14}}
+    splits = found.pop("splits")
+    assert list(splits) == ["train", "valid", "test"] and (splits["train"] + splits["valid"], splits["test"]) == (
+        39,
+        16,
+    )
+    assert status == 0 and found == {
+        "images": 55,
+        "trainable": True,
+        "classes": {"gold": 13, "ruby": 14, "sky": 14, "snow": 14},
+    }
     assert list(problem) == ["path", "reason"] and problem["path"].endswith("gone.jpg")
     status, out, _ = fgvc("check DATA")
     assert status == 0 and "56 photos in 4 classes" in out and "Problems: none" in out
+
+
+def test_check_fails_on_data_that_cannot_train_and_reads_several_sources(fgvc, rows):
+    for label in ("gold", "ruby"):
+        rows[rows.label == label].to_csv(f"{label}.csv", index=False)
+    status, out, _ = fgvc("check gold.csv --json")
+    assert status == 1 and "only the class 'gold'" in json.dumps(json.loads(out)["problems"])
+    status, out, _ = fgvc("check gold.csv ruby.csv --json")
+    assert status == 0 and json.loads(out)["classes"] == {"gold": 14, "ruby": 14}
+    assert fgvc_fast.check(["gold.csv", "ruby.csv"]).splits == json.loads(out)["splits"]
 
 
 def test_train_gives_the_same_model_as_the_function(fgvc, trained, tmp_path):
@@ -61,7 +82,7 @@ def test_predict_writes_a_row_for_every_input(fgvc, trained, table):
     assert fgvc("predict RUN PHOTOS gone.jpg --out found.csv")[:2] == (0, "")
     found = pd.read_csv("found.csv")
     expected = fgvc_fast.load(trained.run_folder).predict(table.parent / "photos" / "test")
-    assert ",".join(found) == "path,label,confidence,unknown,x0,y0,x1,y1,error"
+    assert ",".join(found).startswith("path,label,confidence,unknown,x0,y0,x1,y1,error,")
     assert found.error.notna().tolist() == [False] * 16 + [True]
     for column in ("path", "label", "unknown", "x0", "y1"):
         assert found[column][:16].tolist() == expected[column].tolist()
@@ -71,15 +92,42 @@ def test_predict_writes_a_row_for_every_input(fgvc, trained, table):
     assert len(json.loads(found.embedding[0])) == trained.network.classifier.in_features
 
 
+def test_predict_fails_when_no_photo_could_be_read(fgvc):
+    status, _, err = fgvc("predict RUN gone.jpg lost.jpg --out found.csv")
+    assert status == 1 and "No photo could be read. The first of 2 is gone.jpg: missing file" in err
+
+
 def test_report_writes_a_page(fgvc, tmp_path):
-    assert fgvc("report RUN DATA --out page.html")[:2] == (0, "")
+    (tmp_path / "page.html").write_text("mine")
+    assert fgvc("report RUN DATA --out page.html --overwrite")[:2] == (0, "")
     assert "ruby" in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 
-def test_export_hands_over_to_export_onnx(fgvc, trained, monkeypatch):
-    calls = []
-    monkeypatch.setattr("fgvc_fast.inference.onnx.export_onnx", lambda *arguments: calls.append(arguments))
-    assert fgvc("export RUN --onnx birds.onnx")[0] == 0 and calls == [(str(trained.run_folder), "birds.onnx")]
+def test_report_keeps_the_table_that_lies_in_its_data_folder(fgvc, rows, tmp_path):
+    rows.to_csv("labels.csv", index=False)
+    status, _, err = fgvc("report RUN . --out labels.csv --overwrite")
+    assert status == 1 and "is also an input" in err and len(pd.read_csv("labels.csv")) == 56
+
+
+def test_export_replaces_its_own_file(fgvc, tmp_path, monkeypatch):
+    monkeypatch.setattr("fgvc_fast.inference.onnx.export_onnx", lambda model, file: file.write_text(model.classes[0]))
+    assert [fgvc("export RUN --onnx birds.onnx")[0] for _ in range(2)] == [0, 0]
+    assert (tmp_path / "birds.onnx").read_text() == "gold"
+
+
+@pytest.mark.parametrize("name", ["data/labels.csv", "crops.png", "model.safetensors"])
+def test_the_demo_keeps_a_users_file(fgvc, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("fgvc_fast.demo.make_demo_data", partial(fgvc_fast.make_demo_data, train=1, test=0))
+    file = tmp_path / "mine" / name
+    file.parent.mkdir(parents=True)
+    file.write_text("mine")
+    status, _, err = fgvc("demo --out mine")
+    assert status == 1 and "Choose another" in err and file.read_text() == "mine"
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == [file]
+
+
+def test_the_version_is_the_packages(fgvc):
+    assert fgvc("--version")[:2] == (0, f"fgvc {fgvc_fast.__version__}\n")
 
 
 def test_datasets_lists_the_catalog(fgvc):
@@ -115,6 +163,16 @@ def test_datasets_lists_the_catalog(fgvc):
         ("predict RUN PHOTOS --out empty", "empty is a folder"),
         ("predict RUN PHOTOS --out .", ". is a folder"),
         ("predict RUN PHOTOS --out note.txt/found.csv", "found.csv could not be written"),
+        ("predict RUN PHOTOS", "--out TABLE, --sort-into FOLDER"),
+        ("predict RUN PHOTOS --out found.json", "End it in .csv"),
+        ("predict RUN PHOTOS --out found.csv --sheet 2", "--sheet is for a table"),
+        ("predict RUN PHOTOS --out found.csv --pool-by visit", "--pool-by is 'visit'"),
+        ("predict RUN PHOTOS --sort-into note.txt", "note.txt is a file"),
+        ("predict RUN PHOTOS --out WEIGHTS --overwrite", "belongs to the run"),
+        ("report RUN DATA --out DATA --overwrite", "is also an input"),
+        ("report RUN DATA --out note.txt", "--overwrite"),
+        ("export RUN --onnx note.txt", "--overwrite"),
+        ("export RUN --onnx WEIGHTS --overwrite", "belongs to the run"),
         ("report nowhere DATA --out page.html", "nowhere is not a run folder"),
         ("export nowhere --onnx birds.onnx", "nowhere is not a run folder"),
     ],
@@ -133,7 +191,8 @@ def test_a_mistake_gets_one_message_and_writes_nothing(fgvc, tmp_path, line, mes
         ("", "COMMAND"),
         ("train DATA --preset quick", "quick"),
         ("train DATA --epoch 1", "--epoch"),
-        ("predict RUN PHOTOS", "--out"),
+        ("predict RUN DATA --out found.csv --label-col kind", "--label-col"),
+        ("eval RUN DATA --valid-pct 0.3", "--valid-pct"),
     ],
 )
 def test_wrong_usage_is_named(fgvc, line, message):
@@ -141,7 +200,9 @@ def test_wrong_usage_is_named(fgvc, line, message):
     assert (status, out) == (2, "") and message in err.splitlines()[-1]
 
 
-@pytest.mark.parametrize("command", ["demo", "check", "train", "eval", "predict", "report", "export", "datasets"])
+@pytest.mark.parametrize(
+    "command", ["demo", "check", "train", "eval", "predict", "report", "app", "export", "datasets"]
+)
 def test_every_command_has_help(fgvc, command):
     status, out, _ = fgvc(f"{command} --help")
     assert status == 0 and out.startswith(f"usage: fgvc {command}")

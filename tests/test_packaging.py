@@ -15,8 +15,8 @@ from packaging.utils import canonicalize_name
 import fgvc_fast
 
 LAYERS = [
-    *("manual", "__main__", "cli", "learner", "report", "training", "callbacks", "inference", "features", "data"),
-    *("heads", "nn", "runtime", "recipes", "options", "progress", "files", "errors"),
+    *("manual", "__main__", "cli", "demo", "learner", "report", "training", "callbacks", "inference", "features"),
+    *("data", "heads", "nn", "runtime", "recipes", "options", "progress", "files", "errors"),
 ]
 # Libraries whose name on import is not their name to pip.
 DISTRIBUTIONS = {"cv2": "opencv-python-headless", "PIL": "pillow", "skimage": "scikit-image", "sklearn": "scikit-learn"}

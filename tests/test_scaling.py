@@ -9,7 +9,9 @@ from helpers import OnEvent, differing, interrupt_at, tiny_learner, tiny_run, we
 @pytest.fixture
 def fp16(monkeypatch):
     """Lets `precision="fp16"` apply to a CPU."""
-    monkeypatch.setattr("fgvc_fast.training.loop.half_type", lambda precision, *_: {"fp16": torch.float16}.get(precision))
+    monkeypatch.setattr(
+        "fgvc_fast.training.loop.half_type", lambda precision, *_: {"fp16": torch.float16}.get(precision)
+    )
 
 
 def small_learner(table, precision, **changes):

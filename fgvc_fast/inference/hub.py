@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fgvc_fast.errors import InputError
+from fgvc_fast.files import expanded
 from fgvc_fast.inference.format import SETTINGS, WEIGHTS
 
 _SCHEME = "hf://"
@@ -11,7 +12,7 @@ _SCHEME = "hf://"
 def local_folder(run: str | Path) -> Path:
     """The folder of a run. Of `hf://user/name` or `hf://user/name@revision`, the model's two files are downloaded."""
     if not (isinstance(run, str) and run.startswith(_SCHEME)):
-        return Path(run).expanduser()
+        return expanded(run)
     from huggingface_hub import hf_hub_download
 
     name, _, revision = run.removeprefix(_SCHEME).rstrip("/").partition("@")

@@ -86,7 +86,7 @@ class Inputs:
         elif _is_table(part):
             yield from photo_table(part, self._options)[_PHOTO]
         elif isinstance(part, str | os.PathLike):
-            yield from self._listed(Path(part).expanduser() if isinstance(part, os.PathLike) else part)
+            yield from self._listed(os.path.expanduser(part))
         elif _is_image(part):
             yield part
         elif isinstance(part, Iterable) and not isinstance(part, torch.Tensor):
@@ -98,9 +98,9 @@ class Inputs:
                 "Give a path, a folder, a table, a file object, a PIL image or an array."
             )
 
-    def _listed(self, source: str | Path) -> Iterator[str]:
-        paths = map(os.path.expanduser, photo_paths(source, DataOptions()))
-        folder = Path(source).expanduser().resolve()
+    def _listed(self, source: str) -> Iterator[str]:
+        paths = photo_paths(source, DataOptions())
+        folder = Path(source).resolve()
         if self._skip is None or not self._skip.resolve().is_relative_to(folder):
             return paths
         if (skipped := self._skip.resolve()) == folder:

@@ -2,10 +2,8 @@
 
 import base64
 import csv
-import hashlib
 import io
 import itertools
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -14,7 +12,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from fgvc_fast.data.images import stat_photo
+from fgvc_fast.data.images import content_digest
 from fgvc_fast.data.prefetch import prefetched
 from fgvc_fast.errors import InputError
 from fgvc_fast.files import claim, remove
@@ -83,10 +81,8 @@ def _with_digest(photo: Photo) -> tuple[Photo, str]:
     if not isinstance(photo.item, str):
         return photo, ""
     try:
-        stat_photo(photo.item)
-        with open(photo.item, "rb") as file:
-            return photo, hashlib.file_digest(file, "sha256").hexdigest()[:32]
-    except (InputError, OSError):
+        return photo, content_digest(photo.item)[:32]
+    except InputError:
         return photo, ""
 
 
@@ -110,6 +106,6 @@ def keeping(out: Path, identity: str, classes: list[str], inputs: Iterable[objec
                 if journal.rows:
                     say(f"The {journal.rows:,} photos done are in {path}. The same call goes on from them.")
                 else:
-                    os.unlink(path)
+                    remove(path)
                 raise
         remove(path)

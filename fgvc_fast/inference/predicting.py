@@ -4,14 +4,13 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
 
 from fgvc_fast.errors import InputError
-from fgvc_fast.files import claim_folder
+from fgvc_fast.files import claim_folder, expanded
 from fgvc_fast.inference.answers import Answer, answer, observations, pooled
 from fgvc_fast.inference.frames import Framer
 from fgvc_fast.inference.inputs import Inputs, Photo
@@ -41,7 +40,7 @@ def stream_frames(model: "Model", given: Any, options: Mapping[str, Any]) -> Ite
     wanted = PredictOptions(**asked)
     if wanted.overwrite and wanted.out is None:
         raise InputError("--overwrite (overwrite=True) is for the table of --out (out=), and none is named.")
-    sort_into = None if wanted.sort_into is None else Path(wanted.sort_into).expanduser()
+    sort_into = None if wanted.sort_into is None else expanded(wanted.sort_into)
     inputs = Inputs(given, reading, skip=sort_into)
     groups = None if wanted.pool_by is None else observations(inputs, wanted.pool_by)
 
@@ -53,10 +52,11 @@ def stream_frames(model: "Model", given: Any, options: Mapping[str, Any]) -> Ite
         if sort_into is not None:
             outputs.append(Sorter(stack.enter_context(claim_folder(sort_into, writes=())), model.classes))
         if wanted.out is not None:
-            maker = f"predict {fingerprint(model)}"
+            identity = fingerprint(model)
+            maker = f"predict {identity}"
             claimed = claim_sheet(wanted.out, inputs=inputs.files(), overwrite=wanted.overwrite, maker=maker)
             out = stack.enter_context(claimed)
-            identity = f"{maker.split()[1]}{'+embeddings' * wanted.embeddings}"
+            identity += " with embeddings" if wanted.embeddings else ""
             answers = stack.enter_context(keeping(out, identity, model.classes, inputs.files())).resume(inputs, run)
             add = stack.enter_context(open_sheet(out))
             outputs.append(lambda frame: add(_with_named_index(frame)))

@@ -1,6 +1,6 @@
-"""`load(...).predict`: its inputs, its columns, and the CSV it becomes."""
+"""`load(...).predict`: its inputs and its columns."""
 
-import csv
+import io
 import itertools
 import json
 import os
@@ -15,7 +15,6 @@ from helpers import python, tiny_run
 from PIL import Image
 
 from fgvc_fast import InputError, load
-from fgvc_fast.inference.sheets import write_sheet
 
 BOX = ["x0", "y0", "x1", "y1"]
 COLUMNS = ["path", "label", "confidence", "unknown", *BOX, "error", "unknown_score", "object_found", "several_objects"]
@@ -47,7 +46,7 @@ def test_every_form_of_input_gives_the_same_rows(model, paths, tmp_path):
         tmp_path / "new.csv",
     ]
     for inputs in named:
-        pd.testing.assert_frame_equal(model.predict(inputs), expected, atol=1e-4)
+        pd.testing.assert_frame_equal(model.predict(inputs)[COLUMNS], expected, atol=1e-4)
     expected["path"] = pd.Series([f"<image {number}>" for number in range(4)], dtype=object)
     for inputs in ([*map(Image.open, paths)], arrays, np.stack(arrays)):
         pd.testing.assert_frame_equal(model.predict(inputs, batch_size=3), expected, atol=1e-4)
@@ -102,6 +101,10 @@ def test_mistaken_inputs_are_named(model, paths, tmp_path):
         (7, {}, "Cannot predict on int"),
         (paths, {"top_k": 0}, "--top-k is 0"),
         (paths, {"topk": 2}, "Did you mean 'top_k'"),
+        (paths, {"label_col": "kind"}, "'label_col' is not an option"),
+        (paths, {"path_col": "file"}, "is for a table"),
+        (paths, {"overwrite": True}, "none is named"),
+        (pd.DataFrame({"file": paths}), {"pool_by": "visit"}, "no input has that column. Choose from: file"),
     ]:
         with pytest.raises(InputError, match=message):
             model.predict(inputs, **options)
@@ -114,22 +117,69 @@ def test_a_stream_reads_little_beyond_what_it_has_given(model, paths, monkeypatc
     assert first.path.tolist() == paths * 2 and next(taken) < 40
 
 
-@pytest.mark.parametrize(
-    "text",
-    ["=1+1", "+cmd", "-2+3", "@SUM(A1)", "\t=1", "=a\nb", "007", "1.10", "1e5", "1-2", "SEPT2", "1234567890123456"],
-)
-def test_text_that_a_spreadsheet_would_alter_is_guarded(text, tmp_path):
-    frame = pd.DataFrame({"path": pd.Series([text, "a.jpg"], dtype=object), "label": [text, None], "x0": [-1, 2]})
-    write_sheet([frame], tmp_path / "out.csv")
-    with open(tmp_path / "out.csv", encoding="utf-8-sig", newline="") as file:
-        assert list(csv.reader(file)) == [["path", "label", "x0"], [f"'{text}", f"'{text}", "-1"], ["a.jpg", "", "2"]]
+@pytest.mark.parametrize("seed", range(3))
+def test_a_table_keeps_its_rows_order_index_and_columns(model, paths, seed, monkeypatch):
+    monkeypatch.setattr("fgvc_fast.inference.predicting.ROWS_A_FRAME", 5)
+    rng, alone = np.random.default_rng(seed), model.predict(paths).set_index("path")
+    files = [*paths, *(([*paths, "", None])[number] for number in rng.integers(0, 6, 12))]
+    given = pd.DataFrame({"file": files, "label": "mine", "given_label": 1, "depth": rng.random(16)})
+    given.index = rng.integers(0, 5, 16)
+    found = model.predict(given)
+    assert list(found) == [*COLUMNS, "file", "given_given_label", "given_label", "depth"]
+    pd.testing.assert_frame_equal(found.iloc[:, len(COLUMNS) :].set_axis(given.columns, axis=1), given)
+    for result in (found, model.predict(given.file)):
+        assert result.index.equals(given.index) and result.label.isna().tolist() == [not file for file in files]
+        assert result.confidence.tolist() == pytest.approx(alone.confidence.reindex(files), abs=1e-4, nan_ok=True)
+        assert set(result.error.dropna()) == {"no photo is named"}
 
 
-def test_ordinary_text_is_written_as_it_is_under_one_header(tmp_path):
-    labels = ["gull", "7", "737-800", "F/A-18", "NA", "Mésange, bleue", "1.5", "海鸥"]
-    frames = [pd.DataFrame({"label": labels[:3]}), pd.DataFrame({"label": labels[3:]})]
-    assert write_sheet(frames, tmp_path / "out.csv") == len(labels)
-    assert pd.read_csv(tmp_path / "out.csv", dtype=str, keep_default_na=False).label.tolist() == labels
+def test_a_table_among_other_inputs_keeps_its_blank_rows(model, paths, tmp_path):
+    (tmp_path / "new.csv").write_text(f"path,site\n{paths[0]},007\n,b\n{paths[1]},c\n")
+    found = model.predict([paths[2], tmp_path / "new.csv"])
+    assert list(found) == [*COLUMNS, "site"] and found.index.tolist() == [0, 1, 2, 3]
+    assert found.path.tolist() == [paths[2], paths[0], "", paths[1]]
+    assert found.site.fillna("").tolist() == ["", "007", "b", "c"]
+
+
+def test_a_file_object_is_one_photo(model, paths):
+    with open(paths[0], "rb") as file:
+        found = pd.concat([model.predict(file), model.predict([io.BytesIO(Path(paths[0]).read_bytes())])])
+    assert found.path.tolist() == [paths[0], "<image 0>"]
+    assert found.confidence.tolist() == pytest.approx([model.predict(paths[0]).confidence[0]] * 2)
+
+
+def shares_of(frame, classes):
+    """The probabilities in a frame of `top_k=4`, as (photos, classes)."""
+    pairs = zip(frame.filter(regex="^label").to_numpy(), frame.filter(like="confidence").to_numpy(), strict=True)
+    return np.array([[shares[list(labels).index(name)] for name in classes] for labels, shares in pairs])
+
+
+def test_equal_shares_divides_by_the_training_shares(model, paths, monkeypatch):
+    monkeypatch.setattr(model, "class_shares", torch.tensor([0.7, 0.2, 0.09, 0.01]))
+    odds = shares_of(model.predict(paths, top_k=4), model.classes) / [0.7, 0.2, 0.09, 0.01]
+    found = shares_of(model.predict(paths, top_k=4, equal_shares=True), model.classes)
+    assert found == pytest.approx(odds / odds.sum(1, keepdims=True), abs=1e-5)
+
+
+def test_an_observations_photos_share_the_geometric_mean(model, rows):
+    table = pd.DataFrame({"file": [*rows.path[::14], rows.path[1], rows.path[1], "gone.jpg"]})
+    table["Visit"] = ["a", None, "a", None, "b", "b", "a"]
+    alone, found = model.predict(table, top_k=4), model.predict(table, top_k=4, pool_by="visit")
+    expected = shares_of(alone[:6], model.classes)
+    expected[[0, 2]] = np.sqrt(expected[0] * expected[2]) / np.sqrt(expected[0] * expected[2]).sum()
+    assert shares_of(found[:6], model.classes) == pytest.approx(expected, abs=1e-5)  # a repeat adds no confidence
+    assert found.unknown_score[0] == found.unknown_score[2] == pytest.approx(alone.unknown_score[[0, 2]].mean())
+    pd.testing.assert_frame_equal(found[[*BOX, "error"]], alone[[*BOX, "error"]])
+
+
+def test_the_answer_is_the_lowest_rank_that_is_sure(model, paths, monkeypatch):
+    genera, families = {"gold": "Aurum", "ruby": "Aurum", "sky": "Caelum"}, dict.fromkeys(model.classes[:3], "Aves")
+    monkeypatch.setattr(model, "ranks", {"genus": genera, "family": families})
+    shares = torch.tensor([[0.91, 0.09, 0, 0], [0.5, 0.41, 0.09, 0], [0.4, 0.3, 0.3, 0], [0.1, 0.1, 0, 0.8]])
+    forward = type(model).__call__
+    monkeypatch.setattr(type(model), "__call__", lambda *both: forward(*both)._replace(probabilities=shares))
+    found = model.predict(paths, batch_size=4)[["taxon", "rank"]].fillna("")
+    assert found.to_numpy().tolist() == [["gold", "label"], ["Aurum", "genus"], ["Aves", "family"], ["", ""]]
 
 
 @pytest.mark.slow
@@ -146,13 +196,12 @@ def test_memory_is_flat_over_100_000_files(table, tmp_path):
             shutil.copy(tmp_path / "photo.jpg", folder / "0.jpg")
     script = """
 import resource, fgvc_fast
-from fgvc_fast.inference.sheets import write_sheet
 peaks = []
 def watched(frames):
     for frame in frames:
         peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
         yield frame
-rows = write_sheet(watched(fgvc_fast.load("run", device="cpu").stream("many", batch_size=64)), "out.csv")
+rows = sum(map(len, watched(fgvc_fast.load("run", device="cpu").stream("many", batch_size=64, out="out.csv"))))
 print([rows, peaks[len(peaks) // 10], peaks[-1]])
 """
     rows, early, last = json.loads(python("-c", script, cwd=tmp_path))
