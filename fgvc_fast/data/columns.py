@@ -1,67 +1,84 @@
 """Which columns of a sheet hold the labels, the split, the groups and the boxes, and what they say."""
 
 import re
+from collections.abc import Sequence
+from pathlib import PureWindowsPath
 
 import numpy as np
 import pandas as pd
 
+from fgvc_fast.data.groups import PLACE, SUBJECT, choose_groups
 from fgvc_fast.data.headers import Sheet, word
-from fgvc_fast.data.rows import clean, split_named
+from fgvc_fast.data.rows import NO_VALUE, clean, split_named, splits_named
 from fgvc_fast.errors import InputError
 from fgvc_fast.options import DataOptions
 
-_LABEL = re.compile(r"(labels?|class(es)?|category|species|breed|variety|variant|target|scientificname)(id|name)?")
+_LABEL = re.compile(
+    r"(labels?|class(es)?|category|species|breed|variety|variant|target|scientificname|choice)(id|name)?"
+)
 _ASIDE = re.compile(r"(note|remark|comment)s?|date|time|timestamp|width|height|url|licen[cs]e|photographer")
 _CORNERS = ("x0 y0 x1 y1", "x1 y1 x2 y2", "xmin ymin xmax ymax", "left top right bottom")
 _CORNER_AND_SIZE = ("x y w h", "x y width height", "left top width height")
 _FLAG = re.compile(r"is(train|valid|val|test)(?:ing|ation)?(?:image|img)?")
 _TRUTH = {"1": True, "1.0": True, "true": True, "yes": True, "0": False, "0.0": False, "false": False, "no": False}
-_NO_NUMBER = ["", "na", "n/a", "#n/a", "nan", "null", "none", "-"]
+
+
+class NoLabelsError(InputError):
+    """No column could hold the labels."""
 
 
 class Columns:
-    """Gives each column at most one role. Options come first, then headers, then what is left."""
+    """Gives each column at most one role. Options come first, then headers, then what is left.
 
-    def __init__(self, sheet: Sheet, path: int, options: DataOptions) -> None:
-        self._sheet, self._rows = sheet, sheet.rows
+    `guessed` says that the labels were taken from a column only because no other was left.
+    """
+
+    def __init__(self, sheet: Sheet, path: int, options: DataOptions, labels: pd.Series | None = None) -> None:
+        self._sheet, self._rows, self.guessed = sheet, sheet.rows, False
         self._words = [word(name) for name in sheet.names]
         self._free = [
             c for c in sheet.rows if c != path and (_LABEL.fullmatch(self._words[c]) or (sheet.rows[c] != "").any())
         ]
-        self._label = self._given(options.label_col, "label_col")
+        if options.label_col is not None:
+            labels = self._given_labels(str(options.label_col))
         split = self._given(options.split_col, "split_col")
         group = self._given(options.group_col, "group_col")
+        ranks = [sheet.find(name, "ranks") for name in _listed(options.ranks or ())]
+        self.ranks = {sheet.names[c] or str(c + 1): self._rows[c].map(clean) for c in ranks}
         self.boxes = self._read_boxes(options.box_cols)
-        if self._label is None:
-            self._free = [c for c in self._free if not self._is_row_number(c)]
+        self._free = [c for c in self._free if c not in ranks]
+        if labels is None:
+            self._free = [c for c in self._free if not self._only_names_rows(c, path)]
         self.splits = self._read_splits(self._find_split() if split is None else split)
-        if group is None and (self._label is not None or len(self._free) > 1):  # a lone "group" holds the labels
-            group = self._take([c for c in self._free if self._words[c] in ("group", "groupid")])
-        self.groups = "" if group is None else self._rows[group].map(clean)
-        self.labels = self._read_labels()
+        others = list(self._free)
+        self.labels = self._find_labels() if labels is None else labels
+        if group is None:
+            named = {sheet.names[c]: self._rows[c] for c in others if c != self.labels.name}
+            self.groups, self.notes = choose_groups(named, self.labels, sheet.names[path] or str(path + 1))
+        else:
+            self.groups, self.notes = self._rows[group].map(clean), []
 
     def _given(self, name: str | None, option: str) -> int | None:
         column = None if name is None else self._sheet.find(name, option)
         self._free = [c for c in self._free if c != column]
         return column
 
-    def _take(self, columns: list[int]) -> int | None:
-        if not columns:
-            return None
-        self._free.remove(columns[0])
-        return columns[0]
-
     def _wrong(self, column: int, wrong: pd.Series, mend: str) -> None:
         if wrong.any():
             row, name = wrong.idxmax(), self._sheet.names[column] or column + 1
-            raise InputError(f"row {row} has {self._rows.at[row, column]!r} in column {name!r}. {mend}")
+            raise InputError(f"row {row} has {self._rows.at[row, column]!r:.60} in column {name!r:.60}. {mend}")
 
-    def _is_row_number(self, column: int) -> bool:
+    def _only_names_rows(self, column: int, path: int) -> bool:
         values = self._rows[column]
-        if len(self._free) == 1 or _LABEL.fullmatch(self._words[column]) or not values.iloc[0].isdecimal():
+        if len(self._free) == 1 or _LABEL.fullmatch(self._words[column]):
+            return False
+        if values.head().equals(self._rows[path].head().map(lambda name: PureWindowsPath(name).stem)):
+            return values.is_unique
+        if not values.iloc[0].isdecimal():
             return False
         saved = re.fullmatch(r"|index|unnamed\d+|level0", self._words[column]) and values.is_unique
-        return bool(saved or (pd.to_numeric(values, errors="coerce").diff().iloc[1:] == 1).all())
+        steps = pd.to_numeric(values, errors="coerce").diff().iloc[1:]
+        return bool(saved or (len(steps) > 1 and (steps == 1).all()))
 
     def _find_split(self) -> int | None:
         named = [c for c in self._free if self._words[c] == "split" or _FLAG.fullmatch(self._words[c])]
@@ -69,17 +86,20 @@ class Columns:
         for column in self._free:
             values = self._rows[column][self._rows[column] != ""]
             names = [value for value in values.unique()[:20] if split_named(value)]
-            if values.isin(names).mean() > 0.8 and not _LABEL.fullmatch(self._words[column]):
+            # Labels such as "steam train" and "goods train" are no splits.
+            plain = all(map(str.isalpha, names)) or len(set(map(split_named, names))) == len(names)
+            if plain and values.isin(names).mean() > 0.8 and not _LABEL.fullmatch(self._words[column]):
                 telling.append(column)
         if len(named or telling) > 1:
-            raise self._sheet.ask("has more than one column that could hold the split", "split_col")
-        return self._take(named or telling)
+            raise self._sheet.ask("has more than one column that could hold the split", "split_col", named or telling)
+        self._free = [c for c in self._free if c not in (named or telling)]
+        return next(iter(named or telling), None)
 
     def _read_splits(self, column: int | None) -> pd.Series | str:
         if column is None:
             return ""
         values = self._rows[column].str.lower()
-        meanings = {value: split_named(value) for value in values.unique()}
+        meanings = splits_named(values.unique())
         mend = "Write train, valid or test there."
         if flag := _FLAG.fullmatch(self._words[column]):
             marked = split_named(flag[1])
@@ -91,10 +111,10 @@ class Columns:
         return splits
 
     def _read_boxes(self, given: str | None) -> np.ndarray | float:
-        edges = {re.sub("^(bbox|box|roi|bndbox)", "", self._words[c]): c for c in self._free}
+        edges = {re.sub("^(bbox|box|bb|roi|bndbox)", "", self._words[c]): c for c in self._free}
         sized = False
         if given is not None:
-            names = given.split(",") if isinstance(given, str) else given
+            names = _listed(given)
             if len(names) != 4:
                 raise InputError(f"needs four columns in --box-cols (box_cols=): left,top,right,bottom, not {given!r}.")
             columns = [self._sheet.find(name, "box_cols") for name in names]
@@ -113,30 +133,48 @@ class Columns:
         text = self._rows[column]
         numbers = pd.to_numeric(text.str.replace(",", "."), errors="coerce")
         doubtful = commas & text.str.fullmatch(r"[1-9]\d?[,.]\d{3}")  # a thousands separator, or three decimals
-        wrong = doubtful | (~np.isfinite(numbers) & ~text.str.lower().isin(_NO_NUMBER))
+        wrong = doubtful | (~np.isfinite(numbers) & ~text.str.lower().isin(NO_VALUE))
         self._wrong(column, wrong, "A box needs plain numbers, such as 1250 or 12.5.")
         return numbers.to_numpy(float)
 
-    def _read_labels(self) -> pd.Series:
-        if self._label is not None:
-            return self._rows[self._label]
-        for columns in (
-            [c for c in self._free if self._words[c] == "label"],
-            [c for c in self._free if _LABEL.fullmatch(self._words[c])],
-            [c for c in self._free if not _ASIDE.fullmatch(self._words[c])],
-        ):
+    def _given_labels(self, name: str) -> pd.Series:
+        names = [name] if name in self._sheet.names else _listed(name) or [name]
+        columns = [self._sheet.find(name, "label_col") for name in names]
+        self._free = [c for c in self._free if c not in columns]
+        return self._one_hot(columns) if columns[1:] else self._rows[columns[0]]
+
+    def _find_labels(self) -> pd.Series:
+        named = [c for c in self._free if _LABEL.fullmatch(self._words[c])]
+        left = [c for c in self._free if not (_ASIDE.fullmatch(self._words[c]) or PLACE.fullmatch(self._words[c]))]
+        left = [c for c in left if not SUBJECT.fullmatch(self._words[c])] or left  # a lone "group" holds the labels
+        for columns in ([c for c in named if self._words[c] == "label"], named, left):
             if len(columns) == 1:
+                self.guessed = not named
                 return self._rows[columns[0]]
-        flags = [c for c in self._free if self._sheet.names[c] and self._rows[c].str.lower().isin([*_TRUTH, ""]).all()]
-        if len(flags) > 1:
-            hot = self._rows[flags].apply(lambda values: values.str.lower().map(_TRUTH).eq(True))
-            marks = hot.sum(axis=1)
-            if (marks == 1).mean() > 0.5:
-                if (marks > 1).any():
-                    raise InputError(
-                        f"row {(marks > 1).idxmax()} marks more than one class. Keep one class for each photo, "
-                        "or name a column of labels with --label-col (label_col=)."
-                    )
-                return hot.idxmax(axis=1).map(self._sheet.names.__getitem__).where(marks == 1, "")
-        trouble = "more than one column that could hold the labels" if self._free[1:] else "no column of labels"
-        raise self._sheet.ask(f"has {trouble}", "label_col")
+        if not left:
+            raise NoLabelsError(self._sheet.ask("has no column of labels", "label_col"))
+        flags = [c for c in left if self._sheet.names[c] and self._rows[c].str.lower().isin([*_TRUTH, ""]).all()]
+        trouble = "has more than one column that could hold the labels"
+        if len(flags) > 1 and (self._marks(flags).sum(axis=1) == 1).mean() > 0.5:
+            # Any text beside the flags could be the labels just as well.
+            if not named and not any(self._rows[c].str.contains("[A-Za-z]").any() for c in left if c not in flags):
+                return self._one_hot(flags)
+            trouble += " (for one column a class, give them all, with commas between)"
+        raise self._sheet.ask(trouble, "label_col", [*named, *left])
+
+    def _marks(self, columns: list[int]) -> pd.DataFrame:
+        return self._rows[columns].apply(lambda values: values.str.lower().map(_TRUTH).eq(True))
+
+    def _one_hot(self, columns: list[int]) -> pd.Series:
+        hot = self._marks(columns)
+        marks = hot.sum(axis=1)
+        if (marks > 1).any():
+            raise InputError(
+                f"row {(marks > 1).idxmax()} marks more than one class. Keep one class for each photo, "
+                "or name a column of labels with --label-col (label_col=)."
+            )
+        return hot.idxmax(axis=1).map(self._sheet.names.__getitem__).where(marks == 1, "")
+
+
+def _listed(names: str | Sequence[str]) -> list[str]:
+    return [name for name in names.split(",") if name] if isinstance(names, str) else list(names)

@@ -1,13 +1,13 @@
 """Where a grid of text has its header and its column of photos."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
 
 from fgvc_fast.data.folders import is_photo
-from fgvc_fast.data.rows import clean
+from fgvc_fast.data.rows import clean, some
 from fgvc_fast.errors import InputError
 
 # In order of preference.
@@ -16,6 +16,12 @@ _PATH_WORDS = (
     *("picture", "imagename", "imagefile", "imageid", "imgid", "photoid", "id"),
 )
 _HEAD = 300  # rows looked at
+_LISTED = 12  # columns shown in a message with an example
+WEB_ADDRESS = re.compile(r"(https?|ftp|s3|gs)://", re.IGNORECASE)
+
+
+class NoPhotosError(InputError):
+    """No column names photos."""
 
 
 def word(header: str) -> str:
@@ -29,6 +35,7 @@ class Sheet:
 
     names: list[str]
     rows: pd.DataFrame
+    start: int  # the number of the first row after the header, even if it is empty
 
     def find(self, given: str | int, option: str) -> int:
         """The column that an option names, by its header or by its position from 1."""
@@ -38,19 +45,22 @@ class Sheet:
         if not found and given.isdecimal() and 1 <= int(given) <= len(self.names):
             found = [int(given) - 1]
         if len(found) != 1:
-            raise self.ask(f"has {'more than one' if found else 'no'} column {given!r}", option)
+            raise self.ask(f"has {'more than one' if found else 'no'} column {given!r:.60}", option)
         return found[0]
 
-    def ask(self, trouble: str, option: str) -> InputError:
-        """An error that lists the columns and names the option that settles it."""
+    def ask(self, trouble: str, option: str, among: Sequence[int] = ()) -> InputError:
+        """An error that lists the columns, those `among` first, and names the option that settles it."""
         first = self.rows.iloc[0].tolist()
-        listed = [
-            f"\n  {c + 1}: {name or '(no header)'}, such as {first[c][:60]!r}" for c, name in enumerate(self.names)
-        ]
+        columns = list(dict.fromkeys([*among, *range(len(self.names))]))
+        listed = (
+            f"\n  {c + 1}: {self.names[c] or '(no header)':.30}, such as {first[c][:30]!r}"
+            for c in sorted(columns[:_LISTED])
+        )
+        rest = some((f"{self.names[c]:.20}" or c + 1 for c in columns[_LISTED:]), 20)
         return InputError(
             f"{trouble}. Set --{option.replace('_', '-')} ({option}=) to a header or a position among these:"
-            + "".join(listed[:40])
-            + f"\n  and {len(listed) - 40} more" * (len(listed) > 40)
+            + "".join(listed)
+            + f"\n  {rest}" * bool(rest)
         )
 
 
@@ -61,9 +71,12 @@ def locate(
     if cells.empty:
         raise InputError("is empty.")
     head = cells.head(_HEAD).fillna("")
-    photos = head.map(is_photo)
+    on_the_web = head.map(lambda cell: bool(WEB_ADDRESS.match(cell)))
+    photos = head.map(is_photo) & ~on_the_web
     if 3 * photos.sum().max() < len(head) - 10 or not photos.to_numpy().any():
         photos = head.map(is_id)
+    if not photos.to_numpy().any():
+        photos = next((named for named in (head.map(is_photo), on_the_web) if named.to_numpy().any()), photos)
     header, first = (0, 1) if headed else _find_header(head, photos, path_col)
     sheet = _below(cells, header, first)
     if path_col is not None:
@@ -78,8 +91,9 @@ def locate(
     if len(columns) == 1:
         return sheet, columns[0]
     if distinct.max():
-        raise sheet.ask("has more than one column that could name the photos", "path_col")
-    raise sheet.ask("has no column of photo names, or the photos are elsewhere (see --root, root=)", "path_col")
+        raise sheet.ask("has more than one column that could name the photos", "path_col", columns)
+    trouble = "has no column of photo names, or the photos are elsewhere (see --root, root=)"
+    raise NoPhotosError(sheet.ask(trouble, "path_col"))
 
 
 def _find_header(head: pd.DataFrame, photos: pd.DataFrame, path_col: str | None) -> tuple[int | None, int]:
@@ -123,4 +137,4 @@ def _below(cells: pd.DataFrame, header: int | None, first: int) -> Sheet:
         rows = rows[(rows.fillna("") != top.fillna("")).any(axis=1)]  # joined files repeat their header
     if rows.empty:
         raise InputError("has no rows below its header.")
-    return Sheet(names, rows.fillna(""))
+    return Sheet(names, rows.fillna(""), cells.index[first] if header is None else cells.index[header] + 1)

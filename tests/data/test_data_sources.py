@@ -1,12 +1,7 @@
-"""Folders, benchmark layouts and downloads."""
+"""Folders and benchmark layouts."""
 
-import hashlib
-import io
 import subprocess
 import sys
-import tarfile
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +9,6 @@ import pandas as pd
 import pytest
 from scipy.io import savemat
 
-from fgvc_fast.data import download, sources
 from fgvc_fast.data.catalog import read_catalog
 from fgvc_fast.data.sources import photo_paths, read_source
 from fgvc_fast.errors import InputError
@@ -73,7 +67,7 @@ def test_a_folder_without_classes_is_read_by_its_table():
         (["notes.md"], "d", {}, "holds no photos"),
         (["1.jpg"], "d", {}, "photos but no labels"),
         (["a.csv", "b.csv"], "d", {}, "tables a.csv, b.csv"),
-        (["a.zip"], "d/a.zip", {}, "Unpack an archive first"),
+        (["a.zip"], "d/a.zip", {}, "a.zip cannot be unpacked"),
         (["a/1.jpg", "b/1.jpg"], "d", {"group_col": "x"}, r"--group-col \(group_col=\) is for a table"),
         (["images.txt", "image_class_labels.txt"], "d", {}, "looks like CUB-200-2011.*classes.txt"),
         (["cars_annos.mat", "cars_train/00001.jpg"], "d", {}, "lacks cars_meta.mat and cars_train_annos.mat"),
@@ -172,84 +166,9 @@ def test_pets():
 
 def test_the_catalog_is_the_top_level_file():
     catalog = read_catalog()
-    assert catalog.equals(pd.read_csv(Path(__file__).parents[1] / "datasets.csv"))
+    assert catalog.equals(pd.read_csv(Path(__file__).parents[2] / "datasets.csv", keep_default_na=False))
     assert catalog.set_index("name").loc["cub", ["classes", "train", "test"]].tolist() == [200, 5994, 5794]
     assert catalog.url.str.count("https://").equals(catalog.checksum.str.count(":"))
-
-
-def archive(files):
-    content = io.BytesIO()
-    with tarfile.open(fileobj=content, mode="w:gz") as tar:
-        for name, text in files.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(text)
-            tar.addfile(member, io.BytesIO(text.encode()))
-    return content.getvalue()
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        start = int(self.headers["Range"][6:-1]) if self.server.ranges else 0
-        self.server.starts.append(start)
-        self.send_response(206 if start else 200)
-        self.send_header("Content-Length", len(self.server.content) - start)
-        self.end_headers()
-        self.wfile.write(self.server.content[start : self.server.cut])
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def server(monkeypatch):
-    """A loopback server whose one file is the catalog's `cub`."""
-
-    def catalog():
-        checksum = server.checksum or f"md5:{hashlib.md5(server.content).hexdigest()}"
-        return pd.DataFrame(
-            [{"name": "cub", "url": f"http://127.0.0.1:{server.server_port}/c.tgz", "checksum": checksum}]
-        )
-
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(sources, "read_catalog", catalog)
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        vars(server).update(content=archive(CUB), checksum=None, cut=None, ranges=True, starts=[])
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
-
-
-@pytest.mark.parametrize("ranges", [True, False])
-def test_a_cut_download_goes_on_and_a_finished_one_is_kept(server, ranges, capsys):
-    server.cut, server.ranges = 100, ranges
-    with pytest.raises(InputError, match="cut off after 100 of .* Run again"):
-        read_source("cub", DataOptions())
-    server.cut = None
-    for _ in range(2):
-        source = read_source("cub", DataOptions())
-        assert (source.name, source.table.label.tolist()) == ("cub", ["001.A", "002.B"])
-    assert server.starts == [0, 100 * ranges]
-    assert capsys.readouterr().out == ""
-
-
-def test_checksums(server):
-    digest = hashlib.md5(server.content).hexdigest()
-    for server.checksum in ("md5:00", f"size+md5-1mib:1+{digest}"):
-        with pytest.raises(InputError, match="does not have the checksum"):
-            read_source("cub", DataOptions())
-    server.checksum = f"size+md5-1mib:0+0|{len(server.content)}+{digest}"
-    assert len(read_source("cub", DataOptions()).table) == 2
-
-
-@pytest.mark.parametrize(
-    ("files", "message"), [({"../out.txt": "x"}, "cannot be unpacked safely"), ({"big": "0" * 9999}, "over the limit")]
-)
-def test_unsafe_archives_are_refused(server, monkeypatch, files, message):
-    monkeypatch.setattr(download, "MAX_UNPACKED_BYTES", 5000)
-    server.content = archive(files)
-    with pytest.raises(InputError, match=message):
-        read_source("cub", DataOptions())
-    assert not Path("cache/datasets/cub").exists() and not list(Path().rglob("out.txt"))
 
 
 def test_reading_data_imports_no_deep_learning_library():

@@ -10,6 +10,7 @@ from scipy.io import loadmat
 from scipy.io.matlab import MatReadError
 
 from fgvc_fast.data.folders import entries
+from fgvc_fast.data.reading import Source
 from fgvc_fast.data.rows import make_table
 from fgvc_fast.errors import InputError
 
@@ -18,19 +19,20 @@ _NO_BOX = [np.nan] * 4
 _FROM_MATLAB = np.array([1, 1, 0, 0])  # its boxes count from 1 and include their last pixel
 
 
-def read_layout(folder: Path) -> pd.DataFrame | None:
-    """The table of the benchmark in `folder` or in the folders that its archive unpacks to, or None."""
+def read_layout(folder: Path) -> Source | None:
+    """The benchmark in `folder` or in the folders that its archive unpacks to, or None."""
     for inner in ("", "CUB_200_2011", "data", "fgvc-aircraft-2013b/data", "oxford-iiit-pet", "oxford-102-flowers"):
         for marks, name, read in _LAYOUTS:
             if all((folder / inner / mark).exists() for mark in marks):
                 try:
-                    return read(folder / inner)
+                    files = [Path(entry) for entry in entries(folder / inner) if entry.is_file()]
+                    return Source(folder.name, folder, read(folder / inner), files=files)
                 except InputError:
                     raise
                 except (OSError, ValueError, LookupError, MatReadError) as error:
                     raise InputError(
                         f"{folder / inner} looks like {name}, but its annotations are incomplete or damaged "
-                        f"({type(error).__name__}: {error}). Unpack it again."
+                        f"({type(error).__name__}: {error!s:.300}). Unpack it again."
                     ) from error
     return None
 
@@ -42,7 +44,7 @@ def _pairs(file: Path) -> dict[str, str]:
         if line.strip() and not line.startswith("#"):
             key, *value = line.strip().split(maxsplit=1)
             if not value:
-                raise InputError(f"{file} line {number} has {key!r} and nothing after it. Mend that line.")
+                raise InputError(f"{file} line {number} has {key!r:.60} and nothing after it. Mend that line.")
             pairs[key] = value[0]
     return pairs
 
@@ -139,12 +141,19 @@ def _pets(folder: Path) -> pd.DataFrame:
     return make_table(paths, (name.rpartition("_")[0] for name in splits), split=splits.values())
 
 
+def _dogs(folder: Path) -> pd.DataFrame:
+    lists = {split: _mat(folder / f"{split}_list.mat")["file_list"] for split in ("train", "test")}
+    splits = {name: split for split, names in lists.items() for name in np.atleast_1d(names)}
+    photos = folder / ("Images" if (folder / "Images").is_dir() else "images/Images")
+    return make_table((str(photos / n) for n in splits), (n.partition("/")[0] for n in splits), split=splits.values())
+
+
 def _mat(file: Path) -> dict[str, Any]:
     return loadmat(file, simplify_cells=True)
 
 
 _LAYOUTS: list[tuple[tuple[str, ...], str, Callable[[Path], pd.DataFrame]]] = [
-    (("image_class_labels.txt", "images.txt"), "CUB-200-2011", _cub),
+    (("image_class_labels.txt", "images.txt"), "CUB-200-2011 or NABirds", _cub),
     (("images_variant_train.txt",), "FGVC-Aircraft", _aircraft),
     (("cars_annos.mat", "car_ims"), "Stanford Cars", _cars_in_one_folder),
     *(((mark,), "Stanford Cars", _cars) for mark in ("cars_meta.mat", "devkit/cars_meta.mat", "cars_annos.mat")),
@@ -152,4 +161,5 @@ _LAYOUTS: list[tuple[tuple[str, ...], str, Callable[[Path], pd.DataFrame]]] = [
     (("imagelabels.mat", "setid.mat"), "Oxford Flowers", _flowers),
     (("jpg", "train.txt", "valid.txt", "test.txt"), "Oxford Flowers", _flowers_in_lists),
     (("annotations/trainval.txt", "annotations/list.txt"), "Oxford Pets", _pets),
+    *((("train_list.mat", "test_list.mat", mark), "Stanford Dogs", _dogs) for mark in ("Images", "images/Images")),
 ]

@@ -8,7 +8,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from fgvc_fast.data import spreadsheets
+from fgvc_fast.data import cells
 from fgvc_fast.data.sources import photo_paths, read_source
 from fgvc_fast.errors import InputError
 from fgvc_fast.options import DataOptions
@@ -173,11 +173,11 @@ def test_refusals_name_the_cause(content, options, message):
 
 
 def test_limits(monkeypatch):
-    monkeypatch.setattr(spreadsheets, "MAX_ROWS", 5)
+    monkeypatch.setattr(cells, "MAX_ROWS", 5)
     with pytest.raises(InputError, match="limit of 5 rows"):
         read(text())
     pd.DataFrame({"path": ["a" * 30_000 + ".jpg"]}).to_excel("t.xlsx")
-    monkeypatch.setattr(spreadsheets, "MAX_TABLE_BYTES", 2 * Path("t.xlsx").stat().st_size)
+    monkeypatch.setattr(cells, "MAX_TABLE_BYTES", 2 * Path("t.xlsx").stat().st_size)
     with pytest.raises(InputError, match="t.xlsx holds .* and the limit is"):
         read(Path("t.xlsx"))
 
