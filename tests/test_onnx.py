@@ -11,13 +11,11 @@ import pytest
 import torch
 from conftest import TINY, TINY_VIT
 from PIL import Image, ImageOps
+from tiny_backbones import tiny_name
 
 import fgvc_fast
 from fgvc_fast import InputError, export_onnx, fine_tune, load
 from fgvc_fast.data.images import read_view
-from fgvc_fast.nn import backbone
-
-TINY_SWIN = {"strict_img_size": False, "embed_dim": 24, "depths": (2, 1, 1, 1)}
 
 
 def photos_beside(table):
@@ -55,11 +53,11 @@ def test_a_tuned_cnn(trained, exported, table):
         pytest.param(TINY | {"preset": "dmcfn"}, id="dmcfn"),
         pytest.param(TINY | {"preset": "mmal"}, id="mmal"),
         pytest.param(TINY | {"preset": "paper"}, id="paper", marks=pytest.mark.slow),
-        pytest.param(TINY | {"backbone": "swin_tiny_patch4_window7_224"}, id="swin", marks=pytest.mark.slow),
+        pytest.param(TINY | {"backbone": "Swin"}, id="swin", marks=pytest.mark.slow),
     ],
 )
-def test_every_network_exports_quietly(settings, table, tmp_path, monkeypatch, capfd, recwarn):
-    monkeypatch.setitem(backbone._FAMILY_OPTIONS, "swin_transformer", TINY_SWIN)
+def test_every_network_exports_quietly(settings, table, tmp_path, capfd, recwarn):
+    settings = settings | {"backbone": tiny_name(settings["backbone"], tmp_path / "backbone")}
     model = load(fine_tune(table, epochs=0, out=tmp_path / "run", **settings).run_folder, device="cpu")
     capfd.readouterr()
     recwarn.clear()

@@ -1,54 +1,89 @@
-"""Pretrained backbone weights, by name or from a file, loaded whole or not at all."""
+"""Pretrained backbone weights, by name or from a file. timm loads them; here they are taken whole or not at all."""
 
-import sys
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from timm.models import load_state_dict
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from fgvc_fast.errors import InputError
 from fgvc_fast.nn.backbone import Backbone
-
-_HEADS = ("head.", "fc.", "classifier.", "pre_logits.")  # what the adapter removes
+from fgvc_fast.nn.timm_models import cached_file, create, local_folder, reason
+from fgvc_fast.runtime.initialisation import SkipInit
 
 
 def cached_weights(backbone: Backbone) -> str | None:
-    """The backbone's published weights, if they are on this machine."""
-    repository = backbone.net.pretrained_cfg.get("hf_hub_id")
-    file = repository and try_to_load_from_cache(repository, "model.safetensors")
-    return file if isinstance(file, str) else None
+    """The file or folder of the backbone's published weights, if they are on this machine."""
+    cfg, folder = backbone.net.pretrained_cfg, local_folder(backbone.name)
+    if folder:
+        return str(folder) if folder.is_dir() else None
+    if not cfg.get("hf_hub_id"):
+        return None
+    published = cfg.get("hf_hub_filename") or "pytorch_model.bin"
+    safe = Path(published.replace("pytorch_model", "model")).with_suffix(".safetensors").as_posix()
+    return cached_file(cfg["hf_hub_id"], safe) or cached_file(cfg["hf_hub_id"], published)
 
 
-def weights_file(backbone: Backbone) -> str:
-    """The backbone's weights in the Hugging Face cache. The network is used only if they are not there yet."""
-    repository = backbone.net.pretrained_cfg.get("hf_hub_id")
-    if not repository:
-        raise InputError(f"timm names no pretrained weights for {backbone.name!r}. Give a file with --weights.")
+@contextmanager
+def _mismatches() -> Iterator[list[Any]]:
+    """Gathers `load_state_dict`'s result for the networks built in this block, which timm would only log."""
+    results: list[Any] = []
+    thread, log = threading.get_ident(), logging.getLogger("timm")
+
+    def watch(parent: nn.Module, _name: str, _child: nn.Module | None) -> None:
+        if threading.get_ident() == thread:
+            parent.register_load_state_dict_post_hook(lambda _module, result: results.append(result))
+
+    level = log.level
+    log.setLevel(logging.ERROR)
     try:
-        return cached_weights(backbone) or hf_hub_download(repository, "model.safetensors")
-    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        raise InputError(
-            f"The weights of {backbone.name!r} could not be downloaded ({str(error).strip().splitlines()[0]}). "
-            "Connect to the network once, or give a local file with --weights."
-        ) from error
+        with register_module_module_registration_hook(watch):
+            yield results
+    finally:
+        log.setLevel(level)
+
+
+def _is_spare(net: Any, key: str) -> bool:
+    """Whether a tensor belongs to the classifier, or to a branch that the network leaves out, as Inception's second."""
+    classifiers = net.pretrained_cfg.get("classifier") or ()
+    heads = {"head", *(name.split(".")[0] for name in ([classifiers] if isinstance(classifiers, str) else classifiers))}
+    top, _, rest = key.partition(".")
+    return top in heads or (bool(rest) and getattr(net, top, False) is None)
 
 
 def load_pretrained(backbone: Backbone, file: str | Path | None = None) -> None:
-    """Fill the backbone from `file`, or from its published weights."""
-    file = Path(file or weights_file(backbone)).expanduser()
-    if not file.is_file():
-        raise InputError(f"The weights file {file} does not exist.")
-    wrong = f"{file} does not hold the weights of {backbone.name!r}"
+    """Fill the backbone from `file`, or from its published weights. The network is used only if they are not cached."""
+    cfg, file = backbone.net.pretrained_cfg, file or cached_weights(backbone)
+    source: dict[str, Any] = {"num_classes": 1}  # unlike the network's 0, so timm drops the file's classifier
+    if file:
+        file = Path(file).expanduser()
+        if not file.exists():
+            raise InputError(f"The weights file {file} does not exist.")
+        source |= {"file": str(file), "source": "local-dir" if file.is_dir() else None}
+        source |= {"custom_load": file.suffix == ".npz"}
+        problem, mend = f"{file} does not hold the weights of {backbone.name!r}", ""
+    elif cfg.get("hf_hub_id") or cfg.get("url"):
+        problem = f"The weights of {backbone.name!r} could not be downloaded"
+        mend = " Connect to the network once, or give a local file with --weights (weights=)."
+    else:
+        raise InputError(f"timm names no pretrained weights for {backbone.name!r}. Give a file: --weights (weights=).")
     try:
-        state = load_state_dict(str(file))
-        convert = getattr(sys.modules[type(backbone.net).__module__], "checkpoint_filter_fn", None)
-        state = convert(state, backbone.net) if convert else state
-        missing, extra = backbone.net.load_state_dict(state, strict=False)
-    except Exception as error:  # each file format and each timm converter fails in its own way
-        raise InputError(f"{wrong}: {' '.join(str(error).split())[:200]}") from error
-    extra = [name for name in extra if not name.startswith(_HEADS)]
+        with torch.random.fork_rng(devices=[]), SkipInit(), _mismatches() as results:
+            state = create(backbone.name, backbone.config, source).state_dict()
+    except Exception as error:  # each file format, each timm converter and the hub's client fail in their own ways
+        raise InputError(f"{problem}: {reason(error).rstrip('.')}.{mend}") from error
+    wanted = backbone.net.state_dict()
+    missing = [key for result in results[-1:] for key in result.missing_keys if key in wanted]
+    extra = [key for result in results[-1:] for key in result.unexpected_keys if not _is_spare(backbone.net, key)]
     if missing or extra:
         raise InputError(
-            f"{wrong}: {len(missing)} tensors are missing and {len(extra)} extra, such as {[*missing, *extra][0]}."
+            f"{file or 'The download'} does not hold the weights of {backbone.name!r}: "
+            f"{len(missing)} tensors are missing and {len(extra)} extra, such as {[*missing, *extra][0]}."
         )
+    backbone.net.load_state_dict({key: state[key] for key in wanted})
     backbone.copy_statistics()

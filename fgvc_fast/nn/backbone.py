@@ -1,27 +1,25 @@
 """One adapter for timm's networks: any view size in; a pooled vector, a feature map and a saliency map out."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cache
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
-import timm
 import torch
-from timm.models import SwinTransformer, VisionTransformer, group_parameters
+from timm.models import VGG, Eva, VisionTransformer, group_parameters
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fgvc_fast.errors import InputError
+from fgvc_fast.nn.timm_models import Config, create, local_folder, reason, resolve
+from fgvc_fast.nn.trunk import as_grid, compiled_trunk, layout_of, trunk
 from fgvc_fast.runtime.execution import Execution, current_execution, executing
 from fgvc_fast.runtime.onednn import onednn_products
 from fgvc_fast.runtime.precision import autocast_type
 
 DEPTH_GROUPS = 6
-_FAMILY_OPTIONS: dict[str, dict[str, Any]] = {
-    "vision_transformer": {"dynamic_img_size": True},  # any view size
-    "swin_transformer": {"strict_img_size": False},
-    "resnet": {"zero_init_last": False},  # untrained and frozen, such a BatchNorm would cut off its block
-}
+_WRONG_SIZE = (RuntimeError, AssertionError, ValueError, IndexError)  # the ways in which timm's networks refuse one
+_one_pass = threading.RLock()  # a pass swaps its view's statistics in and fills the tap, so threads take turns
 
 
 class Features(NamedTuple):
@@ -41,6 +39,9 @@ class _Tap:
     def __call__(self, _module: nn.Module, _inputs: tuple, output: Tensor) -> None:
         self.output = output
 
+    def __getstate__(self) -> dict[str, Tensor]:
+        return {}  # what an interrupted pass left behind cannot be copied
+
     def take(self) -> Tensor:
         output, self.output = self.output, None
         assert output is not None
@@ -56,29 +57,8 @@ class _Statistics(nn.Module):
         self.register_buffer("running_var", norm.running_var.clone())
 
 
-def _create(name: str) -> Any:
-    architecture = name.split(".")[0]
-    if not timm.is_model(architecture):
-        raise InputError(
-            f"timm has no backbone {name!r}. Give a name from timm.list_models(), such as resnet50.tv_in1k."
-        )
-    family = timm.models.model_entrypoint(architecture).__module__.rsplit(".", 1)[-1]
-    try:
-        net: Any = timm.create_model(name, num_classes=0, **_FAMILY_OPTIONS.get(family, {}))
-    except RuntimeError as error:
-        raise InputError(f"timm cannot build the backbone {name!r}: {error}") from None
-    if family == "vgg":
-        net.pre_logits = nn.Identity()  # fc6 and fc7 fix the view's size, and hide where the object is
-    return net
-
-
-def _trunk(net: Any, images: Tensor) -> Tensor:
-    return net.forward_features(images)
-
-
-@cache
-def _compiled_trunk() -> Callable[[Any, Tensor], Tensor]:
-    return torch.compile(_trunk, dynamic=False)
+def _pattern(side: int) -> Tensor:
+    return torch.arange(3 * side * side).remainder(7).view(1, 3, side, side) / 6
 
 
 class Backbone(nn.Module):
@@ -86,62 +66,101 @@ class Backbone(nn.Module):
 
     `kind` says which saliency map suits it: "attention" (a ViT's class token, last block), "sum" (the channel sum of
     a ReLU network) or "norm" (the features' length). `batch_norm` is "frozen", "per_view" or "shared".
+    `config` is an earlier backbone's, and rebuilds a `hf-hub:` or `local-dir:` one without its source.
     """
 
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, name: str, batch_norm: str = "frozen") -> None:
+    def __init__(self, name: str, batch_norm: str = "frozen", config: Config | None = None) -> None:
         super().__init__()
-        self.name, self.batch_norm, self.net = name, batch_norm, _create(name)
-        self.register_buffer("mean", torch.tensor(self.net.pretrained_cfg["mean"]).view(1, 3, 1, 1))
-        self.register_buffer("deviation", torch.tensor(self.net.pretrained_cfg["std"]).view(1, 3, 1, 1))
-        self.kind, self._qkv, self._tap_learns = "norm", _Tap(), False
+        self.name, self.batch_norm, self.config = name, batch_norm, config or resolve(name)
+        try:
+            self.net = create(name, self.config)
+        except Exception as error:  # a config's arguments go to a constructor, which may raise anything
+            raise InputError(
+                f"timm cannot build the backbone {name!r}: {reason(error).rstrip('.')}. --backbone (backbone=) takes a "
+                "name from timm.list_models(), hf-hub:OWNER/REPO or local-dir:FOLDER."
+            ) from None
+        if isinstance(self.net, VGG):  # fc6 and fc7 fix the view's size, and hide where the object is
+            self.net.pre_logits = nn.Identity()  # type: ignore[assignment]
+        self.register_buffer("mean", torch.tensor(self.net.pretrained_cfg["mean"]).view(1, -1, 1, 1))
+        self.register_buffer("deviation", torch.tensor(self.net.pretrained_cfg["std"]).view(1, -1, 1, 1))
+        self.kind, self._tap_learns = "norm", False
         self._tap: _Tap | None = None
-        if isinstance(self.net, VisionTransformer) and self.net.cls_token is not None:
-            self.kind = "attention"
         self.statistics = nn.ModuleDict()
         self.learning_norms = batch_norm != "frozen" and bool(self._norms())
-        for norm in [] if self.learning_norms else self._norms():
-            norm.requires_grad_(False)
-        self._measure()
+        for norm in self._norms():
+            norm.requires_grad_(self.learning_norms)
+            if norm.affine and not norm.weight.any():  # untrained and frozen, it would cut off its block
+                nn.init.ones_(norm.weight)
+        try:
+            self.eval()._measure()
+        except (*_WRONG_SIZE, AttributeError, TypeError) as error:
+            raise InputError(f"The backbone {name!r} gives no feature map of an RGB view: {reason(error)}") from None
         self.train()
         self.copy_statistics()
 
+    @property
+    def public_name(self) -> str:
+        """The name, with the architecture in place of a folder's path."""
+        return f"local-dir:{self.config['architecture']}" if self.config and local_folder(self.name) else self.name
+
+    @property
+    def licence(self) -> str | None:
+        """The licence of the published weights, where timm's config gives it."""
+        return self.net.pretrained_cfg.get("license")
+
+    def _probe(self, side: int) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The pooled vector, map and class token's attention of a fixed pattern. Sets `layout`."""
+        images, has_token = self.normalise(_pattern(side)), getattr(self.net, "cls_token", None) is not None
+        last, grid, attention = trunk(self.net, images, False, has_token)
+        self.layout = layout_of(self.net, last)
+        if self.layout == "other":
+            last, grid, attention = trunk(self.net, images, True, has_token)
+        return self.net.forward_head(last, pre_logits=True), as_grid(self.net, grid, self.layout), attention
+
+    @torch.no_grad()
+    @executing(Execution())
     def _measure(self) -> None:
-        """Find the stride and widths by a trial at two sizes, which also exposes a network that cannot serve."""
-        try:
-            self.stride = self.net.patch_embed.patch_size[0] if isinstance(self.net, VisionTransformer) else 32
-            if self.kind == "attention":
-                self.net.blocks[-1].attn.qkv.register_forward_hook(self._qkv)
-            small, large = self.trial(2), self.trial(3)
-            usable = small.grid.shape[1] == large.grid.shape[1] and small.grid.shape[2] < large.grid.shape[2]
-        except (RuntimeError, AssertionError, AttributeError, ValueError, IndexError):
-            usable = False
-        if not usable:
-            raise InputError(
-                f"The backbone {self.name!r} is not supported: it does not give a feature map at two view sizes. "
-                "Use a timm CNN, a ViT (DINOv2 included) or a Swin."
-            )
-        self.num_features, self.num_channels = large.pooled.shape[1], large.grid.shape[1]
-        if self.kind == "norm" and large.grid.min() >= 0:
+        """Find by trial which sizes the network takes, its widths, and which saliency map it can give."""
+        cfg, is_vit = self.net.pretrained_cfg, isinstance(self.net, VisionTransformer | Eva)
+        self.stride: int = self.net.feature_info[-1]["reduction"] if is_vit else 32
+        self.fixed_side: int | None = None
+        for cells in (2,) if cfg.get("fixed_input_size") else (2, 4):  # Inception's unpadded layers need a larger view
+            with suppress(*_WRONG_SIZE):
+                self.least_side = cells * self.stride
+                _, small, _ = self._probe(self.least_side)
+                pooled, grid, attention = self._probe(self.least_side + self.stride)
+                if small.shape[1] == grid.shape[1] and small.shape[2] < grid.shape[2]:
+                    break
+        else:
+            self.fixed_side = self.least_side = cfg["input_size"][-1]
+            pooled, grid, attention = self._probe(self.least_side)
+            self.stride = self.least_side // grid.shape[2]
+        (_, self.num_features), (_, self.num_channels, rows, columns) = pooled.shape, grid.shape
+        prefix_tokens = 0 if attention is None else attention.shape[1] - rows * columns
+        if 0 < prefix_tokens <= getattr(self.net, "num_prefix_tokens", 2):
+            self.kind = "attention"
+        elif grid.min() >= 0:
             self.kind = "sum"
 
     @torch.no_grad()
+    @executing(Execution())
     def trial(self, cells: int) -> Features:
-        """The features of a fixed pattern, `cells` strides a side."""
-        side, training = cells * self.stride, self.training
-        with executing(Execution()):
-            features = self.eval()(torch.arange(3 * side * side).remainder(7).view(1, 3, side, side) / 6)
-        self.train(training)
-        return features
+        """The features of a fixed pattern, as near to `cells` strides a side as the network allows."""
+        training = self.training
+        try:
+            return self.eval()(_pattern(self.fit_side(cells * self.stride)))
+        finally:
+            self.train(training)
 
     def tap(self, layer: str | int | None, *, learns: bool) -> int:
         """Return an earlier layer's output from now on, with its gradient if `learns`. Gives its channel count.
 
         `layer` is a module's name, the stride whose last stage is meant, or None for the second-last block.
         """
-        if isinstance(self.net, VisionTransformer | SwinTransformer):
+        if self.layout != "NCHW":
             raise InputError(f"AOLM and DMCFN read a CNN's earlier layers, and {self.name!r} is not a CNN.")
         stages = {stage["reduction"]: stage["module"] for stage in self.net.feature_info}
         if layer is None:
@@ -158,12 +177,15 @@ class Backbone(nn.Module):
         return channels
 
     def fit_side(self, side: float) -> int:
-        """The nearest side that the stride divides."""
-        return max(2, int(side / self.stride + 0.5)) * self.stride
+        """The nearest side that the network takes: a multiple of the stride, or the only one."""
+        return self.fixed_side or max(self.least_side, int(side / self.stride + 0.5) * self.stride)
 
     def depth_groups(self) -> list[list[nn.Parameter]]:
         """The trainable parameters in `DEPTH_GROUPS` runs of layers, from the input up. Some may be empty."""
-        layers = list(group_parameters(self.net, self.net.group_matcher()).values())
+        if hasattr(self.net, "group_matcher"):
+            layers = list(group_parameters(self.net, self.net.group_matcher()).values())
+        else:
+            layers = [[name] for name, _ in self.net.named_parameters()]
         groups: list[list[nn.Parameter]] = [[] for _ in range(DEPTH_GROUPS)]
         for depth, layer in enumerate(layers):  # the stem joins the first block
             groups[max(depth - 1, 0) * DEPTH_GROUPS // max(len(layers) - 1, 1)] += map(self.net.get_parameter, layer)
@@ -211,7 +233,7 @@ class Backbone(nn.Module):
         """The context that a pass runs in: autocast, and oneDNN unless the pass is compiled."""
         half = autocast_type(device)
         products = nullcontext() if current_execution().compiled else onednn_products(device)
-        with torch.autocast(device.type, half, enabled=half is not None, cache_enabled=False), products:
+        with _one_pass, torch.autocast(device.type, half, enabled=half is not None, cache_enabled=False), products:
             yield
 
     @torch.no_grad()
@@ -219,34 +241,23 @@ class Backbone(nn.Module):
         """Each cell of a feature map as a pooled vector (B, D, H, W), also where the head widens it, as MobileNet's."""
         if self.num_features == self.num_channels:
             return grid
+        cells = grid.movedim(1, -1).flatten(0, 2)[..., None, None]
         with self.computing(grid.device):
-            cells = self.net.forward_head(grid.movedim(1, -1).flatten(0, 2)[..., None, None], pre_logits=True)
+            cells = self.net.forward_head(cells.movedim(1, -1) if self.layout == "NHWC" else cells, pre_logits=True)
         return cells.float().unflatten(0, (-1, *grid.shape[2:])).movedim(-1, 1)
 
     def forward(self, images: Tensor, view: str = "raw") -> Features:
         execution = current_execution()
         if execution.replay and (replayed := execution.replay(self, images, view)) is not None:
             return Features(*replayed)
-        images = self.normalise(images)
+        images, run = self.normalise(images), compiled_trunk() if execution.compiled else trunk
         with self.computing(images.device), self._statistics_of(view):
-            last = (_compiled_trunk() if execution.compiled else _trunk)(self.net, images)
-            pooled = self.net.forward_head(last, pre_logits=True)
-        grid = self._as_grid(last.detach(), images.shape[-1]).float()
-        tapped = self._tap.take() if self._tap else grid.new_empty(0)
-        return Features(pooled.float(), grid, self._saliency(grid), tapped if self._tap_learns else tapped.detach())
-
-    def _as_grid(self, last: Tensor, side: int) -> Tensor:
-        if isinstance(self.net, VisionTransformer):
-            cells = side // self.stride
-            last = last[:, self.net.num_prefix_tokens :].unflatten(1, (cells, cells))
-        channels_last = isinstance(self.net, VisionTransformer) or getattr(self.net, "output_fmt", "") == "NHWC"
-        return last.permute(0, 3, 1, 2) if channels_last else last
-
-    def _saliency(self, grid: Tensor) -> Tensor:
-        if self.kind != "attention":
-            return grid.sum(1) if self.kind == "sum" else grid.norm(dim=1)
-        attention = self.net.blocks[-1].attn  # only the class token's row is needed, so fused attention stays on
-        queries, keys, _ = self._qkv.take().detach().unflatten(2, (3, attention.num_heads, -1)).unbind(2)
-        query, keys = attention.q_norm(queries[:, :1].float()), attention.k_norm(keys.float())
-        weights = ((query * keys).sum(3) * attention.scale).softmax(1).mean(2).detach()
-        return weights[:, self.net.num_prefix_tokens :].unflatten(1, grid.shape[2:])
+            last, grid, attention = run(self.net, images, self.layout == "other", self.kind == "attention")
+            pooled = self.net.forward_head(last, pre_logits=True).float()
+            grid = as_grid(self.net, grid.detach(), self.layout).float()
+            tapped = self._tap.take() if self._tap else grid.new_empty(0)
+        if attention is not None:
+            saliency = attention[:, -grid.shape[2] * grid.shape[3] :].unflatten(1, grid.shape[2:])
+        else:
+            saliency = grid.sum(1) if self.kind == "sum" else grid.norm(dim=1)
+        return Features(pooled, grid, saliency, tapped if self._tap_learns else tapped.detach())

@@ -32,7 +32,7 @@ from fgvc_fast.runtime.execution import Execution, current_execution, executing
 from fgvc_fast.runtime.graphs import TrainingGraphs
 from fgvc_fast.runtime.precision import half_type
 from fgvc_fast.training.distributed import parallel
-from fgvc_fast.training.optimizer import DepthOptimizer, rate_shares, split_by_depth
+from fgvc_fast.training.optimizer import DepthOptimizer, no_weight_decay, rate_shares, split_by_depth
 from fgvc_fast.training.passes import calibrate, fit_readout
 
 
@@ -59,7 +59,12 @@ class NetworkLearner(Learner):
             dls,
             network,
             loss_func=ClassLoss(recipe.label_smoothing),
-            opt_func=partial(DepthOptimizer, kind=recipe.optimizer, shares=rate_shares(recipe, network.backbone)),
+            opt_func=partial(
+                DepthOptimizer,
+                kind=recipe.optimizer,
+                shares=rate_shares(recipe, network.backbone),
+                spared=no_weight_decay(network),
+            ),
             splitter=split_by_depth,
             lr=recipe.lr,
             wd=recipe.weight_decay,

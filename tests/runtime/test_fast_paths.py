@@ -6,13 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import loaded_probabilities, tiny_run, valid_paths
+from tiny_backbones import tiny_name
 from torch._dynamo.utils import counters
 
 import fgvc_fast
 from fgvc_fast.nn.backbone import Backbone
 from fgvc_fast.runtime.execution import Execution, executing
 from fgvc_fast.runtime.onednn import onednn_products
-from fgvc_fast.runtime.precision import half_type
 
 CPU = torch.device("cpu")
 
@@ -38,13 +38,24 @@ def test_bf16_attention_and_its_gradients_match_float64(options):
     assert max(gap(*pair) for pair in pairs) < 0.015
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.03)])
-@torch.no_grad()
-def test_a_vit_gives_timms_own_features(precision, tolerance):
-    backbone, images = Backbone("test_vit").eval(), torch.rand(3, 3, 96, 96)
+@pytest.mark.parametrize(("half", "tolerance"), [(None, 1e-5), (torch.bfloat16, 0.03)])
+@pytest.mark.parametrize("family", ["test_vit", "test_convnext", "EVA-02", "BEiT", "Swin", "SwinV2"])
+def test_a_pass_through_onednn_gives_timms_own_features(family, half, tolerance, tmp_path, monkeypatch):
+    monkeypatch.setattr("fgvc_fast.runtime.onednn.linear_gains", lambda: True)
+    backbone = Backbone(tiny_name(family, tmp_path)).eval()
+    images = torch.rand(3, 3, *[backbone.fit_side(96)] * 2)
     expected = backbone.net((images - backbone.mean) / backbone.deviation)
-    with executing(Execution(half_type(precision, CPU, False, False))):
+    with torch.no_grad(), executing(Execution(half)):
         assert gap(backbone(images).pooled, expected) < tolerance
+
+
+def test_a_callers_own_autocast_wins():
+    backbone, images = Backbone("test_resnet"), torch.rand(1, 3, 64, 64)
+    with executing(Execution(torch.bfloat16)):
+        assert backbone.normalise(images).dtype == torch.bfloat16
+        with torch.autocast("cpu", torch.float16):
+            assert backbone.normalise(images).dtype == torch.float16
+    assert backbone.normalise(images).dtype == torch.float32
 
 
 @pytest.mark.slow
