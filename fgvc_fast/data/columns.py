@@ -13,7 +13,7 @@ from fgvc_fast.data.rows import NO_VALUE, clean, split_named, splits_named
 from fgvc_fast.errors import InputError
 from fgvc_fast.options import DataOptions
 
-_LABEL = re.compile(
+LABEL = re.compile(
     r"(labels?|class(es)?|category|species|breed|variety|variant|target|scientificname|choice)(id|name)?"
 )
 _ASIDE = re.compile(r"(note|remark|comment)s?|date|time|timestamp|width|height|url|licen[cs]e|photographer")
@@ -37,7 +37,7 @@ class Columns:
         self._sheet, self._rows, self.guessed = sheet, sheet.rows, False
         self._words = [word(name) for name in sheet.names]
         self._free = [
-            c for c in sheet.rows if c != path and (_LABEL.fullmatch(self._words[c]) or (sheet.rows[c] != "").any())
+            c for c in sheet.rows if c != path and (LABEL.fullmatch(self._words[c]) or (sheet.rows[c] != "").any())
         ]
         if options.label_col is not None:
             labels = self._given_labels(str(options.label_col))
@@ -70,7 +70,7 @@ class Columns:
 
     def _only_names_rows(self, column: int, path: int) -> bool:
         values = self._rows[column]
-        if len(self._free) == 1 or _LABEL.fullmatch(self._words[column]):
+        if len(self._free) == 1 or LABEL.fullmatch(self._words[column]):
             return False
         if values.head().equals(self._rows[path].head().map(lambda name: PureWindowsPath(name).stem)):
             return values.is_unique
@@ -88,7 +88,7 @@ class Columns:
             names = [value for value in values.unique()[:20] if split_named(value)]
             # Labels such as "steam train" and "goods train" are no splits.
             plain = all(map(str.isalpha, names)) or len(set(map(split_named, names))) == len(names)
-            if plain and values.isin(names).mean() > 0.8 and not _LABEL.fullmatch(self._words[column]):
+            if plain and values.isin(names).mean() > 0.8 and not LABEL.fullmatch(self._words[column]):
                 telling.append(column)
         if len(named or telling) > 1:
             raise self._sheet.ask("has more than one column that could hold the split", "split_col", named or telling)
@@ -144,7 +144,7 @@ class Columns:
         return self._one_hot(columns) if columns[1:] else self._rows[columns[0]]
 
     def _find_labels(self) -> pd.Series:
-        named = [c for c in self._free if _LABEL.fullmatch(self._words[c])]
+        named = [c for c in self._free if LABEL.fullmatch(self._words[c])]
         left = [c for c in self._free if not (_ASIDE.fullmatch(self._words[c]) or PLACE.fullmatch(self._words[c]))]
         left = [c for c in left if not SUBJECT.fullmatch(self._words[c])] or left  # a lone "group" holds the labels
         for columns in ([c for c in named if self._words[c] == "label"], named, left):

@@ -15,7 +15,7 @@ from fgvc_fast.data.headers import word
 from fgvc_fast.data.problems import Problem
 from fgvc_fast.data.readers.formats import parse, rows_of
 from fgvc_fast.data.reading import Source
-from fgvc_fast.data.rows import RANK, clean, make_table
+from fgvc_fast.data.rows import RANK, clean, look_up, make_table
 from fgvc_fast.errors import InputError
 
 DROP = "drop"
@@ -38,8 +38,8 @@ def correct(source: Source, file: Path) -> Source:
     for label, path in {label: path for path, label in labels.items() if label not in known}.items():
         problems.append(Problem(path, f"row {wanted[path][0]} of {file.name} makes the new class {label!r:.60}"))
 
-    given = table.path.map(labels)
-    dropped, changed = given == DROP, given.notna() & (given != DROP) & (given != table.label)
+    given = look_up(table.path, make_table(labels, labels.values()), "label")
+    dropped, changed = given == DROP, ~given.isin(["", DROP]) & (given != table.label)
     table = table.assign(label=table.label.mask(changed, given))
     table.loc[changed, [name for name in table if name.startswith(RANK)]] = ""  # they may be the wrong label's
     added = {path: label for path, label in labels.items() if path not in listed and label != DROP}
@@ -75,34 +75,28 @@ class _Matcher:
     def __init__(self, source: Source, file: Path) -> None:
         paths = [path for path in dict.fromkeys(source.table.path) if path]
         top = os.path.commonpath([os.path.dirname(path) for path in paths] or ["."])
-        self._listed, self._top = set(paths), len(path_parts(top))
+        self._listed, depth = set(paths), len(path_parts(top))
         self._bases = [file.parent, Path.cwd(), source.folder or top, *(used.parent for used in source.files[:1])]
-        self._named = defaultdict(list)
+        self._below, self._ending = defaultdict(list), defaultdict(list)  # by the path below `top`, and by each end of it
         for path in paths:
-            self._named[path_parts(os.path.basename(path))[0]].append(path)
+            parts = tuple(path_parts(path)[depth:])
+            self._below[parts].append(path)
+            for start in range(len(parts)):
+                self._ending[parts[start:]].append(path)
 
     def match(self, cell: str) -> tuple[list[str], str]:
         """The photos meant, in the source or new to it; or else what the cell matches, for a message."""
-        written = path_parts(cell)
-        namesakes = self._named.get(written[-1], []) if written else []
+        written = tuple(path_parts(cell))
         cell = os.path.expanduser(cell.replace("\\", "/"))
         files = [path for base in self._bases if os.path.isfile(path := os.path.normpath(os.path.join(base, cell)))]
         if listed := [path for path in files if path in self._listed]:
             return listed[:1], ""
-        if files:  # a copy of the source's photo, or another photo that may have the same name
-            same = [path for path in namesakes if os.path.isfile(path) and filecmp.cmp(path, files[0], shallow=False)]
-            if same or is_photo(files[0]):
-                return self._closest(written, same) or same or files[:1], ""
-        found = self._closest(written, namesakes)
-        return (found, "") if len(found) == 1 else ([], "several photos" if found else "no photo")
-
-    def _closest(self, written: list[str], paths: list[str]) -> list[str]:
-        """Those whose ends agree longest with the cell: in all of the cell, or all below the source's top folder."""
-        agreeing = {}
-        for path in paths:
-            parts = path_parts(path)
-            shared = len(os.path.commonprefix([parts[::-1], written[::-1]]))  # type: ignore[arg-type]
-            if shared >= min(len(written), len(parts) - self._top):
-                agreeing[path] = shared
-        longest = max(agreeing.values(), default=0)
-        return [path for path, shared in agreeing.items() if shared == longest]
+        ends = (self._below.get(written[start:]) for start in range(len(written)))
+        found = self._ending.get(written) or next(filter(None, ends), [])
+        if not (files and is_photo(files[0])):
+            return (found, "") if len(found) == 1 else ([], "several photos" if found else "no photo")
+        # The file is a copy of the source's photo, or another photo that may have the same name.
+        for paths in (found, self._ending.get(written[-1:], [])):
+            if same := [path for path in paths if os.path.isfile(path) and filecmp.cmp(path, files[0], shallow=False)]:
+                return same, ""
+        return files[:1], ""

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -34,6 +34,7 @@ class LabelFile:
     error: InputError | None = None
     guessed: bool = False
     is_output: bool = False  # of this package
+    could_be_labels: Sequence[set[str]] = ()  # after an error, the values of each column that could hold them
 
     @property
     def is_list(self) -> bool:
@@ -80,13 +81,9 @@ def open_files(folder: Path, files: list[Path], photos: list[str], options: Data
             file.is_output = table.is_output
             file.source, file.guessed = table.read(unlabelled=True), table.guessed
         except InputError as error:
-            file.error = error
-        has_photos = file.source is not None or (table is not None and table.names_photos())
-        if (
-            has_photos
-            or _mentions_photos(path, whole)
-            or (path.suffix != ".txt" and table and USUAL_NAME.fullmatch(path.stem))
-        ):
+            file.error, file.could_be_labels = error, table.label_columns() if table else ()
+        is_about_photos = file.source or file.could_be_labels or (table and table.names_photos())
+        if is_about_photos or _mentions_photos(path, whole):
             opened.append(file)
     return opened
 

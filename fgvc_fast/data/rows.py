@@ -15,7 +15,7 @@ NO_VALUE = ["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?", "unknown"]
 _SPLIT_WORDS = {
     **dict.fromkeys(["train", "training", "trainval", "trn"], "train"),
     **dict.fromkeys(["valid", "val", "validation", "validate", "dev"], "valid"),
-    **dict.fromkeys(["test", "testing", "holdout", "heldout"], "test"),
+    **dict.fromkeys(["test", "testing", "holdout", "heldout", "unseen"], "test"),
     **dict.fromkeys(["eval", "evaluation"], "eval"),
 }
 _SPLIT_WORD = re.compile(rf"({'|'.join(_SPLIT_WORDS)})(?:set|data|images?|imgs?|photos|list)?")
@@ -47,6 +47,12 @@ def some(names: Iterable[object], count: int = 4) -> str:
     names = list(names)
     rest = f" and {len(names) - count:,} more" if len(names) > count else ""
     return ", ".join(f"{name!s:.60}" for name in names[:count]) + rest
+
+
+def look_up(paths: pd.Series, table: pd.DataFrame, column: str) -> pd.Series:
+    """What a column of another table says of each photo, or ""."""
+    known = dict(zip(table.path, table[column], strict=True))
+    return pd.Series([known.get(path, "") for path in paths], paths.index, dtype=str)
 
 
 def make_table(

@@ -18,7 +18,7 @@ from fgvc_fast.data.ranks import take_ranks
 from fgvc_fast.data.readers.archive import is_archive, unpacked
 from fgvc_fast.data.readers.formats import TABLE_SUFFIXES, is_table
 from fgvc_fast.data.reading import Source, join
-from fgvc_fast.data.rows import split_named, splits_named
+from fgvc_fast.data.rows import look_up, split_named, splits_named
 from fgvc_fast.data.spelling import suspect_labels
 from fgvc_fast.data.survey import TABLE_OPTIONS, NoTableError, read_folder
 from fgvc_fast.data.tables import Table
@@ -126,7 +126,7 @@ def _read_several(parts: list, options: DataOptions) -> Source:
     twice = (last >= 0) & (part != last) & (table.path != "")
     for column in ("split", "group"):
         given = table[twice & (table[column] != "")]
-        earlier = table.path.map(dict(zip(given.path, given[column], strict=True))).fillna("")
+        earlier = look_up(table.path, given, column)
         table[column] = table[column].mask(table[column] == "", earlier)
     if twice.any():
         joined.notes.append(f"{twice.sum():,} photos are in more than one source, and take the last label given.")

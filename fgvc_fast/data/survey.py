@@ -15,7 +15,7 @@ from fgvc_fast.data.readers.file_names import labels_by_pattern, suggest_pattern
 from fgvc_fast.data.readers.formats import is_table
 from fgvc_fast.data.readers.yolo import read_yolo
 from fgvc_fast.data.reading import Source
-from fgvc_fast.data.rows import make_table, some
+from fgvc_fast.data.rows import look_up, make_table, some
 from fgvc_fast.data.tables import Table
 from fgvc_fast.errors import InputError
 from fgvc_fast.options import DataOptions, flag
@@ -46,7 +46,9 @@ def read_folder(folder: Path, options: DataOptions) -> Source:
     opened = open_files(folder, files, photos, options) if given or options.label_pattern is None else []
     opened = [file for file in opened if not file.is_output] or ([] if folders.classes[1:] and not given else opened)
     labelled = [file for file in opened if not file.is_list]
-    if labelled and not (folders.classes[1:] and all(file.split in ("valid", "test") for file in labelled)):
+    if not given and folders.classes[1:]:
+        labelled = _rivals(labelled, set(folders.classes))
+    if labelled:
         source = _by_label_files(folder, labelled, folders, asked=bool(given))
     elif given:
         _refuse_tables(folder, files, options)
@@ -57,13 +59,37 @@ def read_folder(folder: Path, options: DataOptions) -> Source:
     elif (yolo := read_yolo(folder, photos, others)) and (len(yolo.labels) > 1 or not folders.classes[1:]):
         source = _reconciled(folder, yolo, folders, guessed=False)
     else:
+        sidecars = unused.sidecars(folder, folders, others)
         source = _by_class_folders(folder, folders, raws, archives, files, options)
-        source.problems += unused.sidecars(folder, photos, others)
+        source.problems += sidecars
+        _label_held_out(source, [file for file in opened if file.split in ("valid", "test")])
 
-    _take_splits(source, folders, [file for file in opened if file.is_list and file.split])
+    _take_splits(source, folders, [file for file in opened if file.is_list])
     source.problems += unused.label_files(_unread(folder, files, opened, source))
     source.problems += unused.photos(folder, photos, source) + unused.raw_files(folder, raws, photos)
     return replace(source, name=folder.name, folder=folder)
+
+
+def _rivals(labelled: list[LabelFile], classes: set[str]) -> list[LabelFile]:
+    """The label files that could stand against class folders."""
+    # One that could not be read does not, if a column of its labels names those folders.
+    labelled = [f for f in labelled if not any(2 * len(v & classes) > len(v) for v in f.could_be_labels)]
+    labels = [label for file in labelled if file.source for label in file.source.table.label]
+    are_captions = all(file.source for file in labelled) and len(set(labels)) == len(labels)
+    return [] if are_captions or all(file.split in ("valid", "test") for file in labelled) else labelled
+
+
+def _label_held_out(source: Source, files: list[LabelFile]) -> None:
+    """Beside training photos in class folders, a file may label the valid or test photos."""
+    for file in files:
+        if file.source and file.source.labels & source.labels:
+            table, known = source.table, file.source.table
+            labels = look_up(table.path, known, "label")
+            if (new := (table.label == "") & (labels != "")).any():
+                source.table = table.assign(
+                    label=table.label.mask(new, labels), split=table.split.mask(new, file.split)
+                )
+                source.files.append(file.path)
 
 
 def _by_label_files(folder: Path, labelled: list[LabelFile], folders: ClassFolders, *, asked: bool) -> Source:
@@ -132,7 +158,7 @@ def _by_class_folders(
     if photos and not folders.classes:
         raise InputError(
             f"{folder} holds photos but no labels. Put each class's photos in a subfolder, or give a table of labels."
-            + suggest_pattern(photos)
+            + suggest_pattern(folders.table.path[folders.table.split != "test"].tolist())
         )
     if not photos:
         packed = f"Give the path of {some(archives)}: one, or several to join them."
@@ -157,15 +183,15 @@ def _take_splits(source: Source, folders: ClassFolders, lists: list[LabelFile]) 
     if (table.split != "").any():
         return
     lists = together(lists)[0] if lists else []
-    if len({file.split for file in lists}) > 1:
-        known = read_set(lists).table
+    known = read_set(lists).table if lists else folders.table
+    if lists and known.split.nunique() > 1:
         source.notes.append(f"The split is that of {some(file.path.name for file in lists)}.")
         source.files += [file.path for file in lists]
     else:
         known = folders.table
-    splits = table.path.map(dict(zip(known.path, known.split, strict=True))).fillna("")
+    splits = look_up(table.path, known, "split")
     if splits[(splits != "") & (table.label != "")].nunique() > 1:
-        source.table = table.assign(split=splits.astype(str))
+        source.table = table.assign(split=splits)
 
 
 def _unread(folder: Path, files: list[Path], opened: list[LabelFile], source: Source) -> list[Path]:

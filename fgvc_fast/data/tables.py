@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 
 from fgvc_fast.data.cells import grid
-from fgvc_fast.data.columns import Columns, NoLabelsError
+from fgvc_fast.data.columns import LABEL, Columns, NoLabelsError
 from fgvc_fast.data.finder import Finder
 from fgvc_fast.data.folders import absolute, is_photo
 from fgvc_fast.data.headers import NoPhotosError, Sheet, locate, word
@@ -98,6 +98,12 @@ class Table:
     def names_photos(self) -> bool:
         """Whether most of the first rows name a photo that is there."""
         return self._sheet.rows[self._path].head(50).map(self.finder.is_id).mean() > 0.5
+
+    def label_columns(self) -> list[set[str]]:
+        """The values of each column whose header speaks of labels, if the table names photos by their file names."""
+        rows = self._sheet.rows
+        named = [c for c, header in enumerate(self._words) if LABEL.search(header)]
+        return [set(rows[c].unique()) for c in named] if rows[self._path].head().map(is_photo).any() else []
 
     def photos(self) -> pd.DataFrame:
         """The table as the user has it, row for row, with each row's photo or "" in the column `__photo__`."""

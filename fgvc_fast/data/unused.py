@@ -1,13 +1,19 @@
 """What lies beside a source, looks like data, and is not used. Each kind is reported once, with its count."""
 
 import os
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from fgvc_fast.data.folders import entries, is_raw
 from fgvc_fast.data.problems import Problem
+from fgvc_fast.data.readers.class_folders import ClassFolders
 from fgvc_fast.data.reading import Source
 from fgvc_fast.data.rows import some, split_named
+from fgvc_fast.errors import InputError
+
+_OBJECT_NAME = re.compile(r'(?:<name>|"label":\s*")([^<"]+)')
 
 
 def photos(folder: Path, found: Iterable[str], source: Source, fate: str = "are not used") -> list[Problem]:
@@ -31,16 +37,24 @@ def raw_files(folder: Path, raws: list[str], found: list[str]) -> list[Problem]:
     return [Problem(str(folder), f"{reason}. Export them as JPEG or TIFF")]
 
 
-def sidecars(folder: Path, found: list[str], others: list[str]) -> list[Problem]:
-    """A label file for each photo, as Pascal VOC and LabelMe keep them."""
-    stems = {Path(path).stem for path in found} if others else set()
+def sidecars(folder: Path, folders: ClassFolders, others: list[str]) -> list[Problem]:
+    """A label file for each photo, as Pascal VOC and LabelMe keep them. It is an error if they name other classes."""
+    stems = {Path(path).stem for path in folders.table.path} if others else set()
     files = [path for path in others if path.endswith((".xml", ".json", ".txt")) and Path(path).stem in stems]
-    if 2 * len(files) <= len(found):
+    if 2 * len(files) <= len(folders.table):
         return []
     reason = (
         f"{len(files):,} files of one photo each, such as {os.path.relpath(files[0], folder)}, are not read. "
         "If they hold the labels (Pascal VOC, LabelMe), export COCO or write a CSV of path,label"
     )
+    names = set()
+    for path in files[:: len(files) // 50 + 1]:
+        with suppress(OSError), open(path, errors="replace") as file:
+            names |= set(_OBJECT_NAME.findall(file.read(10_000).lower())[:1])
+    if not folders.classes:
+        raise InputError(f"{folder} has no class folders, and {reason}.")
+    if len(names) > 1 and not any(name in label.lower() for name in names for label in folders.classes):
+        raise InputError(f"{folder}: {reason}. Or, to leave them aside:{folders.reading()}")
     return [Problem(str(folder), reason)]
 
 

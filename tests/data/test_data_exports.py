@@ -97,7 +97,7 @@ def test_eval_beside_valid_is_the_test_split():
     "forms",
     [
         ("colour/{bird}", "grey/{bird}"),
-        ("train/{bird}", "unseen/{bird}"),
+        ("train/{bird}", "later/{bird}"),
         ("cam1/{bird}", "cam2/{bird}"),
         ("train/north/{bird}", "train/south/{bird}"),
         ("images/{bird}", "masks/{bird}"),
@@ -179,6 +179,32 @@ def test_an_official_split_that_is_not_used_is_reported():
     photos("{bird}/{n}.jpg")
     write("splits.mat", "")
     assert "not used: splits.mat" in said(read())
+
+
+def test_a_table_that_agrees_with_the_folders_need_not_be_read():
+    photos("{bird}/{n}.jpg")
+    table("noisy.csv", "path,noisy_labels_0,noisy_labels_5", "{bird}/{n}.jpg,{bird},crow")
+    table("metadata.csv", "file_name,text", "{bird}/{n}.jpg,caption {n}")
+    table("urls.txt", "", "http://127.0.0.1:9/x{n}.jpg")
+    write("split.csv", "file,split\n0.jpg,train\n7.jpg,test\n")
+    assert column(read()) == BIRDS and column(read(), "split")[::7] == ["train", "test"]
+    assert "not used: metadata.csv, noisy.csv" in said(read())
+
+
+def test_a_file_labels_the_test_photos_beside_class_folders():
+    photos("train/{bird}/{n}.jpg", range(6))
+    photos("test/{n}.jpg", [6, 7])
+    table("test.csv", "file,label", "{n}.jpg,{bird}", [6, 7])
+    assert (column(read()), column(read(), "split")[5:7]) == (BIRDS, ["train", "test"])
+
+
+def test_camera_folders_beside_labels_that_cannot_be_used():
+    photos("camera{pair}/{n}.jpg")
+    for n, bird in enumerate(BIRDS):
+        write(f"voc/{n}.xml", f"<annotation><object><name>{bird}</name></object></annotation>")
+    assert "Pascal VOC" in refusal()
+    table("survey.csv", "file,species", "IMG_{n}.jpg,{bird}")
+    assert "survey.csv names 8 photos, and 8 of them were not found" in refusal()
 
 
 def test_stanford_dogs():

@@ -55,6 +55,13 @@ def test_folders(name):
     assert list(photo_paths("d", DataOptions())) == [str(Path("d", path)) for path in paths]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow no such names")
+def test_names_that_are_not_utf8():
+    write(["a/\udcfc.jpg", "b\udcfc/1.jpg"])
+    table = read_source("d", DataOptions()).table
+    assert table.label.tolist() == ["a", "b\\udcfc"] and all(Path(path).exists() for path in table.path)
+
+
 def test_a_folder_without_classes_is_read_by_its_table():
     write({"train_images/1.jpg": "", "test_images/2.jpg": "", "train.csv": "id,y\n1,a\n", "sample_submission.csv": ""})
     assert rows() == [["train_images/1.jpg", "a", ""]]

@@ -48,7 +48,7 @@ class ClassFolders:
         deep = sum(self._counts[place] for place in self._labelled if self._below[place][1:])
         mostly_deep = 2 * deep >= sum(self._counts[place] for place in self._labelled)
         forks = [top for top, names in inner.items() if len(names) > 1]
-        odd = [name for name in self.classes if _NO_CLASS.fullmatch(name) or (name in forks and split_named(name))]
+        odd = [name for name in self.classes if _NO_CLASS.fullmatch(name) or _is_split(name, name in forks)]
         if len(self.classes) < 2:
             return ""
         if mostly_deep and sum(count > 1 for count in holders.values()) > 1:
@@ -66,9 +66,17 @@ class ClassFolders:
         return f"{why}. Choose one:{readings}\n  only one of its folders is the data: give such as {one!s:.300}"
 
     def note(self) -> list[str]:
-        """A line that names the classes, if they are not the very folders that hold the photos."""
-        deep = any(self._below[place][1:] for place in self._labelled)
-        return [f"The classes are the folders {some(self.classes)}; folders within them are ignored."] if deep else []
+        """A line that names the classes, unless they are plainly the folders that hold the photos."""
+        if any(self._below[place][1:] for place in self._labelled):
+            return [f"The classes are the folders {some(self.classes)}; folders within them are ignored."]
+        return [
+            f"The folder {name} is taken as a class, not a split." for name in self.classes if name.lower() == "train"
+        ]
+
+
+def _is_split(name: str, holds_classes: bool) -> bool:
+    """A flat folder called "train" may be a class; one called "test" hardly is."""
+    return bool(split_named(name)) and (holds_classes or (name.isalpha() and split_named(name) != "train"))
 
 
 def _numbered(names: set[str]) -> bool:
