@@ -77,7 +77,10 @@ class _Matcher:
         top = os.path.commonpath([os.path.dirname(path) for path in paths] or ["."])
         self._listed, depth = set(paths), len(path_parts(top))
         self._bases = [file.parent, Path.cwd(), source.folder or top, *(used.parent for used in source.files[:1])]
-        self._below, self._ending = defaultdict(list), defaultdict(list)  # by the path below `top`, and by each end of it
+        self._below, self._ending = (
+            defaultdict(list),
+            defaultdict(list),
+        )  # by the path below `top`, and by its ends
         for path in paths:
             parts = tuple(path_parts(path)[depth:])
             self._below[parts].append(path)

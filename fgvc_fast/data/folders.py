@@ -82,6 +82,6 @@ def list_files(folder: str | Path, *, skip_closed: bool = False) -> tuple[list[s
     return photos, others
 
 
-def glance(folder: str | Path, files: int = 200_000) -> list[str]:
+def glance(folder: str | Path, files: int) -> list[str]:
     """The photos among the first files of a folder that may be as large as a home folder."""
     return [path for path in islice(walk(folder, skip_closed=True), files) if is_photo(path)]

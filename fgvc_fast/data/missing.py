@@ -45,7 +45,7 @@ def other_root(sample: pd.DataFrame, finder: Finder) -> str:
     for folder in (finder.root.parent, finder.root.parent.parent):
         if folder == folder.parent:
             break
-        index = Index(glance(folder), folder)
+        index = Index(glance(folder, 50_000), folder)
         for column in sample:
             if _names_most(cells := sample[column].dropna(), index):
                 found = [next(iter(homes.values()))[0] for cell in cells if (homes := index.homes(cell))]

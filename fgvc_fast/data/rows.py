@@ -23,7 +23,6 @@ _SPLIT_WORD = re.compile(rf"({'|'.join(_SPLIT_WORDS)})(?:set|data|images?|imgs?|
 
 def clean(text: str) -> str:
     """One spelling for text that looks the same: composed accents, single spaces, none at the ends."""
-    text = text.encode(errors="backslashreplace").decode()  # a folder's name need not be UTF-8
     return " ".join(unicodedata.normalize("NFC", text).replace("\u200b", "").replace("\ufeff", "").split())
 
 
@@ -70,7 +69,7 @@ def make_table(
     An empty label, split or group means that none is given. `boxes` is N x 4: left, top, right and bottom in
     upright pixels. `row` is the row of the user's table, for messages, or 0.
     """
-    table = pd.DataFrame({"path": pd.Series(list(paths), dtype=object)})  # Arrow's strings refuse some file names
+    table = pd.DataFrame({"path": list(paths)}, dtype=str)
     for name, values in (("label", map(clean, labels)), ("split", split), ("group", group)):
         table[name] = pd.Series(values if isinstance(values, str) else list(values), index=table.index, dtype=str)
     table[BOX] = np.broadcast_to(np.asarray(boxes, float), (len(table), 4))

@@ -36,7 +36,9 @@ def read_folder(folder: Path, options: DataOptions) -> Source:
         if source := next(filter(None, map(read_layout, [folder, *wrapped])), None):
             return replace(source, name=folder.name, folder=folder)
     photos, others = list_files(folder)
-    raws, photos = [path for path in photos if is_raw(path)], [path for path in photos if not is_raw(path)]
+    skipped = unused.unreadable_names(folder, photos)
+    raws = [path for path in photos if is_raw(path)]
+    photos = [path for path in photos if not is_raw(path) and unused.is_text(path)]
     archives = [Path(path) for path in others if is_archive(path)]
     if not photos and len(archives) == len(others) == 1:
         source = read_folder(unpacked(archives[0]), options)
@@ -66,7 +68,7 @@ def read_folder(folder: Path, options: DataOptions) -> Source:
 
     _take_splits(source, folders, [file for file in opened if file.is_list])
     source.problems += unused.label_files(_unread(folder, files, opened, source))
-    source.problems += unused.photos(folder, photos, source) + unused.raw_files(folder, raws, photos)
+    source.problems += unused.photos(folder, photos, source) + unused.raw_files(folder, raws, photos) + skipped
     return replace(source, name=folder.name, folder=folder)
 
 

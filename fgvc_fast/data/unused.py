@@ -19,7 +19,7 @@ _OBJECT_NAME = re.compile(r'(?:<name>|"label":\s*")([^<"]+)')
 def photos(folder: Path, found: Iterable[str], source: Source, fate: str = "are not used") -> list[Problem]:
     """The photos of a folder that the source does not list."""
     listed = set(source.table.path)
-    left = [path for path in found if path not in listed and not is_raw(path)]
+    left = [path for path in found if path not in listed and not is_raw(path) and is_text(path)]
     if not left:
         return []
     example = os.path.relpath(left[0], folder)
@@ -35,6 +35,23 @@ def raw_files(folder: Path, raws: list[str], found: list[str]) -> list[Problem]:
     reason = f"{len(raws):,} camera raw files, such as {os.path.relpath(raws[0], folder)}, are not read"
     reason += f", among them all of {some(map(repr, whole))}" if whole else ""
     return [Problem(str(folder), f"{reason}. Export them as JPEG or TIFF")]
+
+
+def is_text(path: str) -> bool:
+    """Whether a file name is valid UTF-8, without which pandas cannot hold it."""
+    return path.isascii() or path == path.encode(errors="replace").decode()
+
+
+def unreadable_names(folder: Path, found: list[str]) -> list[Problem]:
+    """Photos whose names are in an old code page, as `unzip` leaves those from Windows."""
+    left = [path for path in found if not is_text(path)]
+    if not left:
+        return []
+    reason = (
+        f"{len(left):,} photos, such as {os.path.relpath(left[0], folder)!a}, have names that are not UTF-8, and are "
+        "not used. Rename them, or give the archive that they came from"
+    )
+    return [Problem(str(folder), reason)]
 
 
 def sidecars(folder: Path, folders: ClassFolders, others: list[str]) -> list[Problem]:

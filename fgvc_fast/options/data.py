@@ -14,13 +14,13 @@ class DataOptions:
     """How to read a source. Each column is found by itself unless it is ambiguous."""
 
     path_col: str | None = option(None, "the column of photo paths: its header, or its position from 1")
-    label_col: str | None = option(None, "the column of labels")
+    label_col: str | None = option(None, "the column of labels, or comma-separated columns that each mark one class")
     split_col: str | None = option(None, "the column that says train, valid or test")
     group_col: str | None = option(None, "a column (one animal, one camera) whose rows stay on one side of the split")
     box_cols: str | None = option(
         None, "four comma-separated columns: left, top, right, bottom; used only to score boxes"
     )
-    root: str | None = option(None, "the folder that holds the photos, when it is not the table's own")
+    root: str | None = option(None, "the folder or archive that holds the photos, when it is not the table's own")
     sheet: str | None = option(None, "the sheet of a workbook, when several hold tables")
     label_pattern: str | None = option(
         None, "a regular expression whose first group is the label, searched for in each photo's name or path"
@@ -35,6 +35,8 @@ class DataOptions:
 
     def __post_init__(self) -> None:
         check_values(self)
+        if self.label_pattern is not None and self.label_col is not None:
+            raise InputError("Give either --label-pattern (label_pattern=) or --label-col (label_col=), not both.")
         if self.valid_pct in (0, 1):
             raise InputError(f"--valid-pct (valid_pct=) is {self.valid_pct:g}. Set it between 0 and 1, such as 0.2.")
 

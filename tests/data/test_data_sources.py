@@ -57,9 +57,9 @@ def test_folders(name):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems allow no such names")
 def test_names_that_are_not_utf8():
-    write(["a/\udcfc.jpg", "b\udcfc/1.jpg"])
-    table = read_source("d", DataOptions()).table
-    assert table.label.tolist() == ["a", "b\\udcfc"] and all(Path(path).exists() for path in table.path)
+    write(["a/1.jpg", "b/1.jpg", "b/\udcfc.jpg"])
+    source = read_source("d", DataOptions())
+    assert len(source.table) == 2 and "1 photos, such as 'b/\\udcfc.jpg'" in source.problems[0].reason
 
 
 def test_a_folder_without_classes_is_read_by_its_table():
