@@ -29,7 +29,7 @@ class Framer:
     def __init__(self, model: "Model", inputs: Inputs, wanted: PredictOptions) -> None:
         self._model, self._inputs, self._wanted, self._start = model, inputs, wanted, 0
         self._carried = inputs.carried
-        if "path" in self._carried and self._carried["path"].fillna("").tolist() == inputs.paths():
+        if "path" in self._carried and self._carried["path"].astype("string").fillna("").tolist() == inputs.paths():
             self._carried = self._carried.drop(columns="path")
         self._ranks = ["label", *model.ranks]
         lineages = [
@@ -83,6 +83,13 @@ class Framer:
 def _decimals(values: np.ndarray) -> pd.Series:
     """Single-precision numbers as doubles that print with no more digits than they have."""
     return pd.Series(values.astype(str).astype(float))
+
+
+def with_named_index(frame: pd.DataFrame) -> pd.DataFrame:
+    """An index that has a name is the user's data, and a sheet keeps it as a column."""
+    named = [level for level, name in enumerate(frame.index.names) if name is not None]
+    index = frame.index.to_frame(index=False).iloc[:, named]
+    return pd.concat([frame.reset_index(drop=True), _renamed(index, set(frame))], axis=1)
 
 
 def _renamed(carried: pd.DataFrame, taken: set[str]) -> pd.DataFrame:

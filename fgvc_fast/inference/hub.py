@@ -19,7 +19,7 @@ def local_folder(run: str | Path) -> Path:
     try:
         folder = Path(hf_hub_download(name, SETTINGS, revision=revision or None)).parent
         hf_hub_download(name, WEIGHTS, revision=folder.name)  # the same commit, whatever is uploaded meanwhile
-    except (OSError, ValueError) as error:
+    except Exception as error:  # the Hub's client lets through those of its HTTP library, which varies by release
         reason = str(error).strip().partition("\n")[0][:200]
         raise InputError(
             f"{run} could not be downloaded ({reason}). Check its name and the network; "

@@ -92,9 +92,13 @@ def _is_journal(path: Path) -> bool:
 
 
 @contextmanager
-def keeping(out: Path, identity: str, classes: list[str], inputs: Iterable[object]) -> Iterator[Journal]:
+def keeping(
+    out: Path, identity: str, classes: list[str], inputs: Iterable[object], overwrite: bool
+) -> Iterator[Journal]:
     """The journal of `out`, emptied if another `identity` (a model and options) wrote it, and removed on success."""
-    with claim(out.with_name(f"{out.name}.unfinished.csv"), inputs=inputs, own=_is_journal) as path:
+    with claim(
+        out.with_name(f"{out.name}.unfinished.csv"), inputs=inputs, overwrite=overwrite, own=_is_journal
+    ) as path:
         with open(path, "a+b") as file:
             journal = Journal(file, identity, classes)
             if journal.rows:

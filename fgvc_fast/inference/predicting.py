@@ -12,7 +12,7 @@ import torch
 from fgvc_fast.errors import InputError
 from fgvc_fast.files import claim_folder, expanded
 from fgvc_fast.inference.answers import Answer, answer, observations, pooled
-from fgvc_fast.inference.frames import Framer
+from fgvc_fast.inference.frames import Framer, with_named_index
 from fgvc_fast.inference.inputs import Inputs, Photo
 from fgvc_fast.inference.journal import keeping
 from fgvc_fast.inference.sheets import claim_sheet, open_sheet
@@ -38,8 +38,6 @@ def stream_frames(model: "Model", given: Any, options: Mapping[str, Any]) -> Ite
     """The frames of `Model.stream`. Every place to be written is claimed before the first photo is read."""
     asked, reading = sort_options(options, PredictOptions, PathOptions)
     wanted = PredictOptions(**asked)
-    if wanted.overwrite and wanted.out is None:
-        raise InputError("--overwrite (overwrite=True) is for the table of --out (out=), and none is named.")
     sort_into = None if wanted.sort_into is None else expanded(wanted.sort_into)
     inputs = Inputs(given, reading, skip=sort_into)
     groups = None if wanted.pool_by is None else observations(inputs, wanted.pool_by)
@@ -57,17 +55,21 @@ def stream_frames(model: "Model", given: Any, options: Mapping[str, Any]) -> Ite
             claimed = claim_sheet(wanted.out, inputs=inputs.files(), overwrite=wanted.overwrite, maker=maker)
             out = stack.enter_context(claimed)
             identity += " with embeddings" if wanted.embeddings else ""
-            answers = stack.enter_context(keeping(out, identity, model.classes, inputs.files())).resume(inputs, run)
+            journal = stack.enter_context(keeping(out, identity, model.classes, inputs.files(), wanted.overwrite))
+            answers = journal.resume(inputs, run)
             add = stack.enter_context(open_sheet(out))
-            outputs.append(lambda frame: add(_with_named_index(frame)))
+            outputs.append(lambda frame: add(with_named_index(frame)))
         answers = _counted(answers, len(inputs.index) if inputs.index is not None else None)
         answers = answers if groups is None else pooled(answers, groups)
-        frame_of = Framer(model, inputs, wanted)
+        frame_of, any_read = Framer(model, inputs, wanted), False
         while some := list(itertools.islice(answers, ROWS_A_FRAME)):
             frame = frame_of(some)
             for output in outputs:
                 output(frame)
+            any_read = any_read or bool(frame.error.isna().any())
             yield frame
+        if not any_read and wanted.out is not None and out.exists():
+            raise InputError(f"No photo could be read, so {out} is left as it was. Check that they are still in place.")
 
 
 def _counted(answers: Iterable[Answer], total: int | None) -> Iterator[Answer]:
@@ -75,9 +77,3 @@ def _counted(answers: Iterable[Answer], total: int | None) -> Iterator[Answer]:
         for one in answers:
             bar.update()
             yield one
-
-
-def _with_named_index(frame: pd.DataFrame) -> pd.DataFrame:
-    """An index that has a name is data, and a sheet keeps it as a column."""
-    named = [name for name in frame.index.names if name is not None and name not in frame]
-    return frame.reset_index(named) if named else frame

@@ -82,7 +82,7 @@ def _workbook(path: Path) -> Iterator[Add]:
     from openpyxl import Workbook  # slow to import, and rarely needed
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, Cell, WriteOnlyCell
 
-    book, written = Workbook(write_only=True), []
+    book, written = Workbook(write_only=True), list[int]()
     sheet = book.create_sheet()
 
     def cell(value: object) -> Cell | object:

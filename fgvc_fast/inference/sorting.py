@@ -16,17 +16,18 @@ from fgvc_fast.files import replacing
 from fgvc_fast.heads.ranks import SURE
 
 UNSURE, UNKNOWN = "_unsure", "_unknown"
+_LONGEST = 220  # bytes of a name, which leaves room for endings within the usual 255
 # What some file system forbids or gives a meaning: separators, dots at the ends, and Windows' device names.
 _UNSAFE = re.compile(r'[\x00-\x1f<>:"/\\|?*]|^[.~ ]|[. ]$|^(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$))|^$', re.IGNORECASE)
 
 
-def _shortened(name: str, size: int) -> str:
-    return name.encode(errors="replace")[:size].decode(errors="ignore")
+def _shortened(name: str) -> str:
+    return name.encode(errors="replace")[:_LONGEST].decode(errors="ignore")
 
 
 def folder_names(classes: list[str]) -> dict[str, str]:
     """A plain folder name for each label: the label itself where it can be, and distinct even where case is ignored."""
-    safe = {label: _UNSAFE.sub("_", _shortened(label, 200)) for label in classes}
+    safe = {label: _UNSAFE.sub("_", _shortened(label)) for label in classes}
     names, taken = {}, {UNSURE, UNKNOWN}
     for label in sorted(classes, key=lambda label: safe[label] != label):
         name, number = safe[label], 1
@@ -57,12 +58,13 @@ class Sorter:
 
 def _copy(photo: Path, folder: Path) -> None:
     """Copy a photo unless it is there already. If another has its name, a digest of its content is added."""
-    copy, mark = folder / photo.name, b""
+    stem = photo.stem if len(os.fsencode(photo.stem)) <= _LONGEST else _shortened(photo.stem)
+    copy, mark = folder / f"{stem}{photo.suffix}", b""
     while os.path.lexists(copy):
         if copy.is_file() and filecmp.cmp(photo, copy, shallow=False):
             return
         mark = hashlib.sha256(mark or photo.read_bytes()).digest()
-        copy = folder / f"{_shortened(photo.stem, 200)}_{mark[:4].hex()}{photo.suffix}"
+        copy = folder / f"{stem}_{mark[:4].hex()}{photo.suffix}"
     with replacing(copy) as partial:
         shutil.copyfile(photo, partial)
         status = photo.stat()

@@ -1,11 +1,13 @@
 """Options for predicting."""
 
 from dataclasses import dataclass, field, fields, make_dataclass
+from os import PathLike
 from pathlib import Path
 from typing import TypedDict
 
+from fgvc_fast.errors import InputError
 from fgvc_fast.options.data import DataOptions
-from fgvc_fast.options.fields import check_values, option
+from fgvc_fast.options.fields import check_values, flag, option
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +25,11 @@ class PredictOptions:
 
     def __post_init__(self) -> None:
         check_values(self)
+        for name, place in (("out", self.out), ("sort_into", self.sort_into)):
+            if place is not None and not (place and isinstance(place, str | PathLike)):
+                raise InputError(f"{flag(name)} ({name}=) is {place!r:.60}. Set it to a path.")
+        if self.overwrite and self.out is None:
+            raise InputError("--overwrite (overwrite=True) is for the table of --out (out=), and none is named.")
 
 
 # The part of `DataOptions` that a table without labels has a use for.

@@ -103,6 +103,7 @@ def test_mistaken_inputs_are_named(model, paths, tmp_path):
         (paths, {"topk": 2}, "Did you mean 'top_k'"),
         (paths, {"label_col": "kind"}, "'label_col' is not an option"),
         (paths, {"path_col": "file"}, "is for a table"),
+        (paths, {"sort_into": ""}, "Set it to a path"),
         (paths, {"overwrite": True}, "none is named"),
         (pd.DataFrame({"file": paths}), {"pool_by": "visit"}, "no input has that column. Choose from: file"),
     ]:

@@ -96,16 +96,18 @@ def test_another_runs_table_or_an_edited_one_needs_overwrite(model, photos):
         model.predict(photos[2], out="found.csv")
     assert pd.read_csv("found.csv").path.tolist() == [photos[1]]
     model.predict(photos[2], out="found.csv", overwrite=True)
+    with pytest.raises(InputError, match="No photo could be read, so found.csv is left"):
+        model.predict("gone.jpg", out="found.csv")
     assert pd.read_csv("found.csv").path.tolist() == [photos[2]]
 
 
 @pytest.mark.parametrize("out", ["found.csv", "found.xlsx"])
 def test_a_written_table_is_a_source_of_the_predicted_labels(model, photos, out):
     model.classes = ["007", "=7", "'7", "-x"]
-    given = pd.DataFrame({"file": photos, "label": "mine"}, index=pd.RangeIndex(5, 21, name="number"))
+    given = pd.DataFrame({"file": photos, "label": "mine"}, index=pd.RangeIndex(5, 21, name="label"))
     found = model.predict(given, out=out)
     assert check(out).classes == found.label.value_counts().to_dict()
-    assert (pd.read_csv if out.endswith("csv") else pd.read_excel)(out).number.tolist() == list(range(5, 21))
+    assert (pd.read_csv if out.endswith("csv") else pd.read_excel)(out).given_given_label.tolist() == list(range(5, 21))
 
 
 def answering(model, monkeypatch, probabilities, unknown):
