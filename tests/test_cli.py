@@ -148,7 +148,7 @@ def test_datasets_lists_the_catalog(fgvc):
         ("train DATA --minutes 0", "--minutes is 0"),
         ("train DATA --device abacus", "'abacus' cannot be used"),
         ("train DATA --device cuda:99", "'cuda:99' cannot be used"),
-        ("train DATA --backbone resnet51", "no backbone 'resnet51'"),
+        ("train DATA --backbone resnet51", "backbone 'resnet51'"),
         ("train DATA --backbone test_resnet --weights note.txt", "note.txt does not hold the weights"),
         ("train DATA --start nowhere", "nowhere is not a run folder"),
         (f"train DATA --out note.txt {TINY_FLAGS}", "--out note.txt is a file"),

@@ -97,7 +97,7 @@ def test_without_crops_the_box_is_the_whole_photo_and_validation_photos_are_know
 def test_mistaken_inputs_are_named(model, paths, tmp_path):
     for inputs, options, message in [
         (tmp_path, {}, "No photos were found in"),
-        (tmp_path / "gone", {}, "gone is not a folder or a CSV"),
+        (tmp_path / "gone", {}, "gone does not exist"),
         (7, {}, "Cannot predict on int"),
         (paths, {"top_k": 0}, "--top-k is 0"),
         (paths, {"topk": 2}, "Did you mean 'top_k'"),
