@@ -160,7 +160,8 @@ def _pictures(digests: np.ndarray, marks: np.ndarray, asked: np.ndarray) -> np.n
     labels = pd.Series(marks["label"]).groupby(files).max().to_numpy()
     near = firsts[near_pairs(marks["fingerprint"][firsts], labels, np.unique(files[asked]))]
     origins = pd.Series(marks["origin"], dtype="Int64").replace(0, pd.NA)
-    return _components(len(files), [_sharing(files), _sharing(origins), near])
+    prints = pd.Series([row.tobytes() if row.any() else None for row in marks["fingerprint"]], dtype=object)
+    return _components(len(files), [_sharing(files), _sharing(origins), _sharing(prints), near])
 
 
 def _sharing(values: np.ndarray | pd.Series) -> np.ndarray:

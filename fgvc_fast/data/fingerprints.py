@@ -1,10 +1,157 @@
-"""A few hundred bytes that stay alike when a photo is resized, re-saved, lightly cropped or recoloured."""
+"""A few hundred bytes that stay alike when a photo is resized, re-saved, lightly cropped or recoloured.
 
+A fingerprint is the low frequencies of the edges in a photo's brightness and in its redness, and five mean colours.
+Unlike the bits of a perceptual hash, two of them can be laid over each other, so a shift does not pass for a change.
+"""
+
+import cv2
 import numpy as np
 
-LENGTH = 384
+VERSION = 1  # raise it whenever `fingerprint` gives other bytes
+LENGTH = 432
+_GREY, _RED, _COLOURS = slice(0, 241), slice(241, 417), slice(417, LENGTH)
+_SIDE = 64  # no view is smaller, so every decoding has these pixels
+_ROWS, _COLUMNS = np.unravel_index(
+    np.argsort(np.square(np.indices((32, 32))).sum(0), axis=None, kind="stable")[1:], (32, 32)
+)
+_FREQUENCIES = np.hypot(_ROWS, _COLUMNS).astype(np.float32)
+_OUTLINE = 96  # frequencies by which neighbours are found
+_COARSE, _FINE = (16, 7.0), (28, 12.0)  # an edge map's side, and the frequency at which it fades
+_MARGIN = 0.15  # of each side, where a crop has changed the edges
+_STEPS = 5
+_IDENTITY = np.eye(2, 3, dtype=np.float32)
+_MOST_WARP = 0.45  # of half a side
+_BATCH = 128  # pairs aligned at a time, which then fit the processor's cache
+_FAINT_RED = 100  # the length of a map of redness that holds only noise
+_STILL = 0.01  # a warp so small that the frames are the same, and their margins count too
 
 
 def fingerprint(pixels: np.ndarray) -> bytes:
     """The fingerprint of upright RGB pixels of any size."""
-    return bytes(LENGTH)
+    shrunk = min(_SIDE, pixels.shape[1]), min(_SIDE, pixels.shape[0])
+    small = cv2.resize(cv2.resize(pixels, shrunk, interpolation=cv2.INTER_AREA), (_SIDE, _SIDE))
+    grey = cv2.cvtColor(small.astype(np.float32), cv2.COLOR_RGB2GRAY)
+    edges = _blurred(grey, 1) - _blurred(grey, 3)
+    energy = _blurred(edges**2, 4)  # evened out, so that a faint background counts beside a strong outline
+    brightness = _spectrum(edges / np.sqrt(energy + 0.3 * energy.mean() + 0.25), _GREY, 1)
+    red = small[..., 0] - grey
+    redness = _spectrum(_blurred(red, 1) - _blurred(red, 4), _RED, 100)
+    cells = cv2.resize(small, (4, 4), interpolation=cv2.INTER_AREA)
+    return brightness + redness + cells[::3, ::3].tobytes() + cells[1:3, 1:3].mean((0, 1)).astype(np.uint8).tobytes()
+
+
+def outlines(prints: np.ndarray) -> np.ndarray:
+    """Short unit vectors whose dot product is high for copies, without any alignment."""
+    return _unit(_faded(prints[:, :_OUTLINE], 9) / np.sqrt(_FREQUENCIES[:_OUTLINE]))
+
+
+def have_edges(prints: np.ndarray) -> np.ndarray:
+    """False for a photo of one colour, and for the zeros that stand for an unknown fingerprint."""
+    return prints[:, _GREY].any(1)
+
+
+def on_plain_backgrounds(prints: np.ndarray) -> np.ndarray:
+    """Whether the four corners of each photo have one colour."""
+    corners = prints[:, _COLOURS].view(np.uint8).reshape(-1, 5, 3)[:, :4]
+    return np.ptp(corners, axis=1).max(1) <= 4
+
+
+def busyness(prints: np.ndarray) -> np.ndarray:
+    """The edge energy of each photo's quietest quarter, as a share of the mean: near 0 for a bird in a clear sky."""
+    energy = (_edge_maps(prints[:, _GREY], 16, _FINE[1]) ** 2).reshape(-1, 4, 4, 4, 4).mean((2, 4)).reshape(-1, 16)
+    return np.sort(energy, 1)[:, :4].mean(1) / energy.mean(1)
+
+
+def colour_gaps(prints: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """For K x 2 rows, the largest difference of any mean colour, in levels of 255."""
+    return np.ptp(prints[:, _COLOURS].view(np.uint8)[pairs], axis=1).max(1)
+
+
+def distances(prints: np.ndarray, pairs: np.ndarray, limit: float = 2) -> np.ndarray:
+    """K x 2 for K x 2 rows: one less the correlation of brightness, and of redness, under the best small affine warp.
+
+    A pair that is beyond `limit` at the coarse scale is not refined, and is infinitely far.
+    """
+    pairs, which = np.unique(np.sort(pairs, 1), axis=0, return_inverse=True)
+    found = np.full((len(pairs), 2), np.inf, np.float32)
+    for start in range(0, len(pairs), _BATCH):
+        both, part = prints[pairs[start : start + _BATCH].T], found[start : start + _BATCH]  # 2 x N x LENGTH
+        warps = np.tile(_IDENTITY, (len(part), 1, 1))
+        gaps, warps = _align(_edge_maps(both[..., _GREY], *_COARSE), warps)
+        if (near := gaps < limit).any():
+            part[near, 0], warps = _align(_edge_maps(both[:, near, _GREY], *_FINE), warps[near])
+            part[near, 1] = _gaps(_errors(_edge_maps(both[:, near, _RED], *_FINE), warps, _FAINT_RED))
+            still = np.flatnonzero(near)[np.abs(warps - _IDENTITY).max((1, 2)) < _STILL]
+            for column, (channel, faint) in enumerate([(_GREY, 0), (_RED, _FAINT_RED)]):
+                a, b = _faded(both[:, still, channel], _FINE[1])
+                part[still, column] = _gaps(_unit(a, faint) - _unit(b, faint))
+    return found[which]
+
+
+def _align(maps: np.ndarray, warps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Lucas-Kanade on 2 x N maps, from N x 2 x 3 warps of coordinates in -1 to 1: the distances and the warps."""
+    side = maps.shape[-1]
+    slopes = np.stack([_inner(np.gradient(maps[0], 2 / side, axis=axis)) for axis in (2, 1)], 1)  # N x 2 x P
+    jacobian = ((slopes / _norms(_inner(maps[0]))[..., None])[:, :, None] * _points(side)).reshape(len(warps), 6, -1)
+    inverse = np.linalg.inv(jacobian @ jacobian.mT + 0.05 * np.eye(6, dtype=np.float32))
+    for _ in range(_STEPS):
+        change = (inverse @ (jacobian @ _errors(maps, warps)[..., None])).reshape(-1, 2, 3)
+        warps = _IDENTITY + (warps + change - _IDENTITY).clip(-_MOST_WARP, _MOST_WARP)
+    return _gaps(_errors(maps, warps)), warps
+
+
+def _errors(maps: np.ndarray, warps: np.ndarray, faint: float = 0) -> np.ndarray:
+    """N x P: the first maps less the warped second ones, each at unit length where they overlap."""
+    count, side = maps.shape[1:3]
+    places = (warps.reshape(-1, 3) @ _points(side)).reshape(count, 2, -1)
+    inside = np.abs(places).max(1) < 1 - _MARGIN
+    x, y = (places * (side / 2) + (side - 1) / 2).transpose(1, 0, 2)
+    tops = side * np.arange(count, dtype=np.float32)[:, None]
+    warped = cv2.remap(maps[1].reshape(-1, side), x, y + tops, cv2.INTER_LINEAR)
+    return _unit(_inner(maps[0]) * inside, faint) - _unit(warped * inside, faint)
+
+
+def _gaps(errors: np.ndarray) -> np.ndarray:
+    return _norms(errors)[:, 0] ** 2 / 2
+
+
+def _inner(maps: np.ndarray) -> np.ndarray:
+    margin = round(_MARGIN * maps.shape[-1])
+    return maps[:, margin:-margin, margin:-margin].reshape(len(maps), -1)
+
+
+def _points(side: int) -> np.ndarray:
+    """3 x P: x, y and 1 for the inner pixels of a map."""
+    y, x = _inner((np.indices((side, side), np.float32) + 0.5) * (2 / side) - 1)
+    return np.stack([x, y, np.ones_like(x)])
+
+
+def _spectrum(edges: np.ndarray, part: slice, faint: float) -> bytes:
+    count = part.stop - part.start
+    spectrum = cv2.dct(edges)[_ROWS[:count], _COLUMNS[:count]]
+    return (spectrum * (127 / max(np.abs(spectrum).max(), faint))).round().astype(np.int8).tobytes()
+
+
+def _faded(spectra: np.ndarray, fade: float) -> np.ndarray:
+    """A sharp cut of the frequencies would ring, and differently at another zoom."""
+    return spectra * np.exp(-((_FREQUENCIES[: spectra.shape[-1]] / fade) ** 2))
+
+
+def _edge_maps(spectra: np.ndarray, side: int, fade: float) -> np.ndarray:
+    kept = np.flatnonzero(_FREQUENCIES[: spectra.shape[-1]] < side)
+    full = np.zeros((*spectra.shape[:-1], side, side), np.float32)
+    full[..., _ROWS[kept], _COLUMNS[kept]] = _faded(spectra, fade)[..., kept]
+    basis = cv2.dct(np.eye(side, dtype=np.float32), flags=cv2.DCT_ROWS)
+    return basis @ full @ basis.T
+
+
+def _blurred(values: np.ndarray, std: float) -> np.ndarray:
+    return cv2.GaussianBlur(values, (0, 0), std, borderType=cv2.BORDER_REFLECT)
+
+
+def _norms(vectors: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.einsum("np,np->n", vectors, vectors))[:, None] + 1e-6
+
+
+def _unit(vectors: np.ndarray, faint: float = 0) -> np.ndarray:
+    return vectors / np.maximum(_norms(vectors), faint)

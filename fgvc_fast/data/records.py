@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
+from fgvc_fast.data.fingerprints import VERSION
 from fgvc_fast.data.limits import MAX_ROWS
 from fgvc_fast.files import cache_folder
 
@@ -37,7 +38,7 @@ def remember(records: dict[str, Record]) -> None:
 @contextmanager
 def _database() -> Iterator[sqlite3.Connection]:
     cache_folder().mkdir(parents=True, exist_ok=True)
-    with closing(sqlite3.connect(cache_folder() / "photos.sqlite")) as database, database:
+    with closing(sqlite3.connect(cache_folder() / f"photos-{VERSION}.sqlite")) as database, database:
         database.execute(
             "CREATE TABLE IF NOT EXISTS records (key TEXT PRIMARY KEY, digest, width, height, fingerprint)"
         )
