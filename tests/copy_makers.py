@@ -40,7 +40,9 @@ def specimen(rng, kind, background):
     draw = ImageDraw.Draw(photo)
     x, y = 128 + rng.uniform(-6, 6, 2)
     width, height = np.array([50 + 8 * kind, 95]) * rng.uniform(0.9, 1.1, 2)
-    draw.ellipse([x - width, y - height, x + width, y + height], tuple(rng.integers(-20, 20, 3) + np.array([90, 140, 70])))
+    draw.ellipse(
+        [x - width, y - height, x + width, y + height], tuple(rng.integers(-20, 20, 3) + np.array([90, 140, 70]))
+    )
     for u, v, radius in rng.uniform([-0.6, -0.6, 3], [0.6, 0.6, 9], (8, 3)):
         draw.circle((x + u * width, y + v * height), radius, (90, 60, 30))
     return photo.rotate(rng.uniform(-8, 8), Image.Resampling.BILINEAR, fillcolor=background)

@@ -20,6 +20,7 @@ CLOSER, CLOSER_UNDER_TWO_LABELS = (8, 4), (np.inf, 20)
 CROWD = 32  # neighbours, of which three quarters may be copies
 _LEAST_CROWD = 8
 _LEAST_LIKENESS = 0.4  # of two outlines that are worth aligning
+_FAR = 2  # the distance of a crowd that is not there
 _NOISE = 1e-4  # in a distance
 
 
@@ -38,12 +39,15 @@ def near_pairs(prints: np.ndarray, labels: np.ndarray, asked: np.ndarray) -> np.
     pairs, gaps = pairs[gaps[:, 0] < NEAR_WHEN_BUSY], gaps[gaps[:, 0] < NEAR_WHEN_BUSY]
     two_labels = _differ(*labels[pairs.T])
     close = np.where(two_labels, _near_exact(prints, pairs, gaps), gaps[:, 0] < _limits(prints)[pairs].max(1))
-    pairs, gaps, closer = pairs[close], gaps[close], np.where(two_labels[close, None], CLOSER_UNDER_TWO_LABELS, CLOSER)
+    pairs, gaps, two_labels = pairs[close], gaps[close], two_labels[close]
 
     rows, first, which = np.unique(pairs[:, 0], return_index=True, return_inverse=True)
     classes = np.where(labels[rows] != 0, labels[rows], labels[pairs[first, 1]])
     crowds = _crowd_distances(prints, rows, around[rows], _differ(classes[:, None], labels[around[rows]]))
-    return usable[pairs[((_measures(gaps) + _NOISE) * closer < crowds[which]).any(1)]]
+    # Squared under two labels: in a dense crowd, what tells classes apart is as small as what compression changes.
+    crowds = crowds[which]
+    limits = np.where(two_labels[:, None], crowds**2 / CLOSER_UNDER_TWO_LABELS, crowds / CLOSER)
+    return usable[pairs[(_measures(gaps) + _NOISE < limits).any(1)]]
 
 
 def _limits(prints: np.ndarray) -> np.ndarray:
@@ -77,8 +81,8 @@ def _crowd_distances(prints: np.ndarray, rows: np.ndarray, around: np.ndarray, r
     pairs = np.column_stack([rows[np.nonzero(chosen)[0]], around[chosen]])
     gaps = distances(prints, pairs)
     gaps[_near_exact(prints, pairs, gaps) & ~far[chosen]] = np.inf  # a copy under another label
-    table = np.full((*around.shape, 2), np.inf, np.float32)
-    table[chosen] = _measures(gaps)
+    table = np.full((*around.shape, 2), _FAR, np.float32)
+    table[chosen] = _measures(gaps).clip(max=_FAR)
     return np.sort(table, 1)[:, 1]
 
 

@@ -63,7 +63,9 @@ def scaling(table, sizes, rng):
         rows = rows.assign(path=rows.digest, group="", label=rng.integers(table.label.nunique(), size=size).astype(str))
         start = time.process_time()
         largest = link(rows).picture.value_counts().max()
-        print(f"  {size:,} photos linked in {time.process_time() - start:.1f} s of one core, at most {largest} together")
+        print(
+            f"  {size:,} photos linked in {time.process_time() - start:.1f} s of one core, at most {largest} together"
+        )
 
 
 if __name__ == "__main__":

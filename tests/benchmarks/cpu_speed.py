@@ -153,7 +153,7 @@ def index(_data):
 
     def work():
         found = read_source(folder / "labels.csv", DataOptions()).table
-        assert choose_valid(found.assign(digest=found.path), 0.2, 0, barred=np.zeros(len(found), bool)).any()
+        assert choose_valid(found.assign(unit=found.index), 0.2, 0, barred=np.zeros(len(found), bool)).any()
 
     return {"seconds": seconds(work)}
 

@@ -5,18 +5,19 @@ import pickle
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from fgvc_fast.data import cache, verify
-from fgvc_fast.data.cache import ViewCache
-from fgvc_fast.data.images import read_view
+from fgvc_fast.data.cache import DiskCache, ViewCache
+from fgvc_fast.data.images import content_digest, read_view
 from fgvc_fast.data.prepare import prepare
 from fgvc_fast.errors import InputError
 
-ENTRY = 8 + 64 * 64 * 3
+ENTRY = 4 * 4096 / cache.VIEW_SHARE  # of FGVC_CACHE_GB, for a view of 64 x 64
 
 
 @pytest.fixture
@@ -58,11 +59,39 @@ def test_a_rewritten_file_is_noticed_even_with_its_old_size_and_time(photos):
     assert ViewCache(64).read(photos[0]).pixels.min() == 255
 
 
+def test_a_file_of_equal_size_and_times_at_the_same_path_is_another_photo(photos, tmp_path, monkeypatch):
+    def at_one_moment(path):
+        status = os.stat(path)
+        same = {"st_dev": status.st_dev, "st_size": status.st_size, "st_mtime_ns": 1, "st_ctime_ns": 1}
+        return SimpleNamespace(st_ino=status.st_ino, **same)
+
+    monkeypatch.setattr(cache, "stat_photo", at_one_moment)
+    os.rename(photos[1], tmp_path / "photos/b/0.bmp")
+    before = prepare(tmp_path / "photos").table.set_index("path").digest
+    for old, new in ("ac", "ba", "cb"):
+        os.rename(tmp_path / "photos" / old, tmp_path / "photos" / new)
+    assert np.array_equal(ViewCache(64).read(photos[0]).pixels, read_view(photos[0], 64).pixels)
+    after = prepare(tmp_path / "photos").table.set_index("path").digest
+    assert after[photos[0]] == content_digest(photos[0]) != before[photos[0]]
+
+
+def test_small_entries_take_few_locks_and_stay_within_their_share(photos, tmp_path, monkeypatch):
+    monkeypatch.setenv("FGVC_CACHE_GB", "0.02")
+    locks, lock = [], cache.FileLock
+    monkeypatch.setattr(cache, "FileLock", lambda path: locks.append(path) or lock(path))
+    store, keys = DiskCache("features", 0.25), [f"{i:04x}"[::-1] for i in range(1300)]
+    for key in keys:
+        store.put(key, key.encode() * 750)
+    kept = [key for key in keys if store.has(key)]
+    assert 0.95 * 5e6 < len(kept) * 4096 <= 5e6 and len(locks) < len(kept) / 10
+    assert all(store.get(key) == key.encode() * 750 for key in kept) and store.get(keys[-1]) is None
+
+
 def test_each_photo_is_decoded_once_and_not_at_all_in_a_second_run(photos, misses, tmp_path, monkeypatch):
     decoded, decode = [], verify.decode
     monkeypatch.setattr(verify, "decode", lambda *job: decoded.append(1) or decode(*job))
     first = prepare(tmp_path / "photos")
-    for name in ("read_bytes", "read_frame"):
+    for name in ("read_bytes", "count_pixels"):
         monkeypatch.setattr(verify, name, None)
     second = prepare(tmp_path / "photos")
     for path in photos:
@@ -119,15 +148,15 @@ import itertools, sys
 from fgvc_fast.data import cache
 cache.KEEP_FREE_BYTES = 0
 views = cache.ViewCache(64)
-print(flush=True)
-for path in itertools.cycle(sys.argv[1:]):
+for step, path in enumerate(itertools.cycle(sys.argv[1:])):
     views.begin_run()
     views.read(path)
+    if step == 30:
+        print(flush=True)
 """
     command = [sys.executable, "-c", script, *photos]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as a, subprocess.Popen(command, stdout=subprocess.PIPE) as b:
         a.stdout.readline(), b.stdout.readline()
-        time.sleep(0.3)
         running = a.poll(), b.poll()
         a.kill(), b.kill()
     assert running == (None, None)

@@ -6,9 +6,10 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageCms, ImageFile, ImageOps
 
-from fgvc_fast.data.images import read_view, upright
+from fgvc_fast.data import colours, images
+from fgvc_fast.data.images import read_region, read_view, upright
 from fgvc_fast.errors import InputError
 
 
@@ -100,6 +101,75 @@ def test_upright_keeps_the_aspect():
     exif = Image.Exif()
     exif[0x0112] = 6
     assert upright(encoded(corners(), "JPEG", exif=exif), 48).size == (32, 48)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_region_is_that_part_of_the_upright_trimmed_photo(kind, orientation):
+    stored = NOISE.crop((0, 0, 8, 6)).resize((800, 600), Image.Resampling.BICUBIC)
+    content = encoded(stored, kind, exif=turned(orientation))
+    stored.getexif()[0x0112] = orientation
+    shown = ImageOps.exif_transpose(stored)
+    box = np.array([0.1, 0.3, 0.5, 0.95])
+    expected = shown.resize((48, 48), Image.Resampling.BOX, tuple(box * ((shown.width, shown.height - 40) * 2)))
+    assert distance(read_region(content, box, 48, trim=40), expected) < 3
+
+
+def test_a_region_has_the_photos_own_detail_and_at_least_one_pixel():
+    stripes = np.tile(np.repeat(np.array([0, 255], np.uint8), 2), (1024, 256))
+    content = encoded(Image.fromarray(stripes), "JPEG", quality=95)
+    assert distance(read_region(content, (0.5, 0.5, 0.5625, 0.5625), 64)[..., 0], stripes[:64, :64]) < 5
+    assert read_region(corners(), (1, 1, 1, 1.2), 4).tolist() == [[[250, 250, 0]] * 4] * 4
+
+
+def turned(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return exif.tobytes()
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_an_rgb_profile_is_applied(kind):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"____").replace(b"bXYZ", b"rXYZ").replace(b"____", b"bXYZ")
+    photo = Image.new("RGB", (40, 30), (200, 90, 20))
+    content = encoded(photo, kind, icc_profile=swapped)
+    for pixels in (read_view(content, 64).pixels, read_region(content, (0, 0, 0.5, 0.5), 8), upright(content, 16)):
+        assert distance(pixels, (20, 90, 200)) < 2
+    plain = read_view(encoded(NOISE, kind), 32).pixels
+    for profile in (srgb, b"damaged"):
+        assert np.array_equal(read_view(encoded(NOISE, kind, icc_profile=profile), 32).pixels, plain)
+
+
+def test_an_open_file_is_one_photo(tmp_path):
+    corners().save(path := tmp_path / "a.png")
+    with open(path, "rb") as file:
+        for item in (file, file, io.BytesIO(path.read_bytes())):
+            assert np.array_equal(read_view(item, 32).pixels, read_view(path, 32).pixels)
+    with open(path) as text, pytest.raises(InputError, match="binary mode"):
+        read_view(text, 32)
+
+
+def test_a_raw_file_is_refused_although_its_preview_would_open(tmp_path):
+    corners().save(path := tmp_path / "a.NEF", "TIFF")
+    with open(path, "rb") as file:
+        for item in (path, file):
+            with pytest.raises(InputError, match=r"camera raw.*export it as JPEG"):
+                read_view(item, 32)
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "P", "I;16", "F"])
+def test_a_huge_photo_is_converted_in_strips_to_the_same_view(mode, monkeypatch):
+    ramp = np.linspace(0, 1, 603, dtype=np.float32)[:, None].repeat(500, 1)
+    photo = {"F": Image.fromarray(ramp * 200), "I;16": Image.fromarray((ramp * 65535).astype(np.uint16))}.get(mode)
+    content = encoded(photo or corners(500, 603).convert(mode), "TIFF" if mode == "F" else "PNG", exif=turned(6))
+    whole = read_view(content, 16, trim=50)
+    sizes, convert = [], colours._converted
+    monkeypatch.setattr(colours, "_converted", lambda part, *rest: sizes.append(part.size) or convert(part, *rest))
+    monkeypatch.setattr(colours, "_STRIP_PIXELS", 5000)
+    monkeypatch.setattr(images, "_HUGE_PIXELS", 100_000)
+    assert distance(read_view(content, 16, trim=50).pixels, whole.pixels) < 3
+    assert max(map(np.prod, sizes)) <= 5000
 
 
 def png_header(width, height):

@@ -7,12 +7,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
-from fgvc_fast.data.images import read_view
-from fgvc_fast.data.prepare import prepare
-from fgvc_fast.data.split import choose_valid
+from fgvc_fast.data.copies import Seen
+from fgvc_fast.data.images import content_digest, read_view
+from fgvc_fast.data.prepare import Problem, at_side, prepare, prepare_table, with_fitted
+from fgvc_fast.data.rows import make_table
+from fgvc_fast.data.sources import Source
 from fgvc_fast.errors import InputError
+from fgvc_fast.options import DataOptions
 
 
 @pytest.fixture(autouse=True)
@@ -91,10 +94,11 @@ def test_a_few_bad_files_are_skipped_and_many_stop_the_run():
     assert problems(result)[:2] == ["a/0.png: missing file (row 1)", "a/1.png: empty file (row 2)"]
     assert problems(result)[2].startswith("a/2.png: truncated")
     for i in range(8):
-        Path(f"d/b/{i}.png").unlink()
-    with pytest.raises(InputError, match=r"11 of 20 photos cannot be read(?s:.*)7.png: missing file"):
+        Path(f"d/b/{i}.png").write_bytes(b"")
+    with pytest.raises(InputError, match=r"11 of 20 photos cannot be read(?s:.*)1.png: empty file(?s:.*)and 6 more"):
         prepare(table)
-    assert prepare(table, strict=False).skipped == 11
+    lenient = prepare(table, strict=False)
+    assert (lenient.skipped, lenient.trainable, result.trainable) == (11, False, True)
 
 
 def test_problems_of_a_given_split():
@@ -141,7 +145,20 @@ def test_what_cannot_be_trained_on(layout, message):
     assert message in prepare("d", strict=False).problems[-1].reason
 
 
+def test_what_the_reader_found_is_passed_on_and_a_refusal_fits_a_screen(capsys):
+    photos({"a": 2, "b": 2})
+    table = prepare("d").table
+    extras = {"problems": [Problem("x", "odd")], "notes": ["grouped"], "ranks": {"genus": {}}, "files": [Path("t.csv")]}
+    result = prepare_table(Source("s", None, make_table(table.path, table.label), **extras))
+    assert [result.problems, result.ranks, result.files] == [extras[name] for name in ("problems", "ranks", "files")]
+    assert capsys.readouterr().err == "grouped\n" and result.table.equals(table)
+    with pytest.raises(InputError, match="40 of 40 photos") as error:
+        prepare_table(Source("s", None, make_table([f"{i}" * 50_000 for i in range(40)], "ab" * 20)))
+    assert len(str(error.value)) < 1500
+
+
 def test_no_usable_photo_is_a_list_of_problems_for_check():
+    Path("1.jpg").touch(), Path("2.jpg").touch()
     result = prepare(pd.DataFrame({"path": ["1.jpg", "2.jpg"], "label": ["a", "b"]}), strict=False)
     assert result.summary() == "0 photos in 0 classes, 2 skipped"
     assert prepare(pd.DataFrame({"path": ["1.jpg"], "label": [""]}), strict=False).skipped == 1
@@ -150,24 +167,26 @@ def test_no_usable_photo_is_a_list_of_problems_for_check():
 @pytest.mark.parametrize(("photo", "size", "side"), [((8, 8), 336, 64), ((400, 100), 336, 208), ((400, 400), 100, 208)])
 def test_side(photo, size, side):
     photos({"a": 2, "b": 2}, photo)
-    assert prepare("d", size=size).side == side
+    assert prepare("d", size=size).side == at_side(prepare("d", size=16), size).side == side
 
 
-@pytest.mark.parametrize("box", [(10, 4, 30, 12), (0.125, 0.1, 0.375, 0.3)])
-def test_boxes_follow_the_rotation(box):
-    stored = Image.new("L", (80, 40))
+@pytest.mark.parametrize("fractions", [False, True])
+def test_boxes_are_in_the_pixels_that_a_viewer_shows(fractions):
+    stored, rows = Image.new("L", (80, 40)), []
     stored.paste(255, (10, 4, 30, 12))
     for orientation in range(1, 9):
         stored.getexif()[0x0112] = orientation
         stored.save(f"{orientation}.png", exif=stored.getexif())
-    frame = pd.DataFrame(
-        [(f"{i}.png", i % 2, *box) for i in range(1, 9)], columns=["f", "label", "x0", "y0", "x1", "y1"]
-    )
-    for row in prepare(frame).table.itertuples():
+        shown = ImageOps.exif_transpose(stored)
+        rows.append(
+            (f"{orientation}.png", orientation % 2, *np.divide(shown.getbbox(), shown.size * 2 if fractions else 1))
+        )
+    for row in prepare(pd.DataFrame(rows, columns=["f", "label", "x0", "y0", "x1", "y1"])).table.itertuples():
         y, x = np.nonzero(read_view(row.path, 80).pixels[..., 0] > 127)
         assert np.allclose(
             np.array([row.x0, row.y0, row.x1, row.y1]) * 80, [x.min(), y.min(), x.max() + 1, y.max() + 1]
         )
+        assert (row.width, row.height) == ((40, 80) if Path(row.path).stem >= "5" else (80, 40))
 
 
 def test_boxes_are_clipped_to_the_trimmed_photo():
@@ -181,29 +200,44 @@ def test_boxes_are_clipped_to_the_trimmed_photo():
     assert "outside the photo" in result.problems[0].reason
 
 
-def held_out(labels, digests=None, groups="", seed=0):
-    table = pd.DataFrame(
-        {"label": labels, "digest": range(len(labels)) if digests is None else digests, "group": groups}
-    )
-    return table.assign(valid=choose_valid(table, 0.2, seed, np.zeros(len(table), bool)))
+def test_valid_pct_sets_the_size_and_is_refused_beside_a_given_split():
+    photos({"train/a": 10, "train/b": 20})
+    assert counts(prepare("d/train", DataOptions(valid_pct=0.3)))["valid", "b"] == 6
+    photos({"valid/a": 1})
+    with pytest.raises(InputError, match="own valid split. Leave out --valid-pct"):
+        prepare("d", DataOptions(valid_pct=0.3))
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_copies_and_groups_stay_together_and_every_class_is_trained(seed):
-    rng = np.random.default_rng(seed)
-    groups = np.where(rng.random(300) < 0.5, rng.integers(0, 60, 300).astype(str), "")
-    table = held_out(rng.zipf(1.5, 300) % 40, rng.integers(0, 900, 300), groups, seed)
-    assert table.groupby("digest").valid.nunique().max() == 1
-    assert table[table.group != ""].groupby("group").valid.nunique().max() == 1
-    assert set(table.label[~table.valid]) == set(table.label)
-    assert 50 <= table.valid.sum() <= 75
+def valid_of(result):
+    return set(result.table.digest[result.table.split == "valid"])
 
 
-def test_groups_larger_than_the_quota_still_give_a_fifth():
-    table = held_out(np.arange(200) // 20, groups=(np.arange(200) // 10).astype(str))
-    assert table[table.valid].label.value_counts().tolist() == [10] * 4
+def test_renaming_photos_and_adding_a_class_move_nothing():
+    photos({"a": 13, "b": 9})
+    before = valid_of(prepare("d"))
+    for path in list(Path("d").rglob("*.png")):
+        path.rename(path.with_stem(f"x{99 - int(path.stem)}"))
+    photos({"c": 10})
+    after = valid_of(prepare("d"))
+    assert before < after and len(after - before) == 2
 
 
-def test_valid_is_capped():
-    table = held_out(np.arange(50_000) % 1000)
-    assert table[table.valid].label.value_counts().tolist() == [5] * 1000
+def test_fitted_photos_stay_in_training_and_one_new_class_is_enough():
+    photos({"a": 10, "b": 10})
+    first = prepare("d")
+    fitted = Seen.of(first.table[first.table.split == "train"])
+    photos({"c": 10})
+    assert valid_of(first) < valid_of(prepare("d", fitted=fitted))
+    again = prepare("d", seed=1, fitted=fitted)
+    assert not valid_of(again) & fitted.digests and len(again.table) == 30
+    assert again.table.equals(with_fitted(prepare("d", seed=1), fitted).table)
+    everything = Seen.of(again.table)
+    alone = prepare(again.table.loc[again.table.label == "c", ["path", "label"]], fitted=everything)
+    assert counts(alone) == {("train", "c"): 10}
+
+
+def test_fitted_photos_leave_a_given_valid_split():
+    photos({"train/a": 2, "train/b": 2, "valid/a": 2})
+    result = prepare("d", fitted=Seen.from_digests([content_digest("d/valid/a/0.png")]))
+    assert result.summary() == "5 photos in 2 classes (4 train, 1 valid), 1 skipped"
+    assert problems(result)[0].startswith("valid/a/0.png: the run to start from was fitted on this photo")
