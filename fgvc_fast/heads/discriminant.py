@@ -5,19 +5,22 @@ photos times classes.
 """
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fgvc_fast.heads.calibration import fit_log_temperature
+from fgvc_fast.heads.calibration import fit_log_temperature, fit_offsets
 from fgvc_fast.heads.folds import FOLDS, canonical_order, evenly, split
+from fgvc_fast.heads.moments import Moments
 
 SHRINKAGES = (0.03, 0.1, 0.3, 1.0, 3.0)  # added to the covariance, in mean variances
 TUNING_ROWS = 4000
-_CHUNK = 4096
+TUNING_LOGITS = 10_000_000
+DOUBT = 0.4  # how far the error of a class's mean discounts its evidence
+OFFSET_SPREAD = 0.5
+_NEVER = -1e9
 
 
 class Classifier(NamedTuple):
@@ -26,7 +29,7 @@ class Classifier(NamedTuple):
     weight: Tensor
     bias: Tensor
     log_prior: Tensor
-    out_of_fold_accuracy: float  # NaN if no row could be judged
+    out_of_fold_accuracy: float  # of a few thousand rows at most; NaN if none can be judged
 
 
 class OutOfFold(NamedTuple):
@@ -38,73 +41,96 @@ class OutOfFold(NamedTuple):
     judged: Tensor
 
 
-class Moments:
-    """The class means and pooled within-class covariance of some rows of `features` (N, D)."""
+def discriminant(moments: Moments, factor: Tensor, noise: float = 0.0) -> tuple[Tensor, Tensor]:
+    """Weight (classes, D) and bias for equal shares, given the Cholesky `factor` of the covariance.
 
-    def __init__(self, features: Tensor, labels: Tensor, classes: int, rows: Tensor) -> None:
-        counts = labels[rows].bincount(minlength=classes)
-        sums = features.new_zeros(classes, features.shape[1])
-        for chunk in rows.split(_CHUNK):
-            sums.index_add_(0, labels[chunk], features[chunk])
-        self.seen, self.centre = counts > 0, sums.sum(0) / len(rows)
-        means = sums / counts.clamp(min=1)[:, None]
-        self.means = (means - self.centre) * self.seen[:, None]
-        self.covariance = features.new_zeros(features.shape[1], features.shape[1])
-        for chunk in rows.split(_CHUNK):
-            residuals = features[chunk] - means[labels[chunk]]
-            self.covariance.addmm_(residuals.T, residuals, alpha=1 / len(rows))
-
-    def factor(self, shrinkage: float) -> Tensor:
-        """The Cholesky factor of the shrunk covariance. The means' spread keeps it positive at one photo a class."""
-        variance = self.covariance.diagonal().mean() + 0.01 * self.means.square().mean() + 1e-12
-        shrunk = self.covariance.clone()
-        shrunk.diagonal().add_(shrinkage * variance)
-        return torch.linalg.cholesky(shrunk)
-
-    def classifier(self, shrinkage: float) -> tuple[Tensor, Tensor]:
-        """Weight (classes, D) and bias, with every class equally likely beforehand."""
-        weight = torch.cholesky_solve(self.means.T, self.factor(shrinkage)).T
-        bias = -(weight * self.means).sum(1) / 2 - weight @ self.centre
-        return weight, bias.masked_fill(~self.seen, -1e9)
+    `noise` is a new photo's squared Mahalanobis distance from its class's true mean. The mean of n photos is off by
+    `noise / n`, which puts a rare class further from every photo, its own included, and now and then much too near
+    one. So that distance is taken off, and the class's evidence is discounted as its mean is in doubt.
+    """
+    weight = torch.cholesky_solve(moments.means.T, factor).T
+    counts, seen = moments.counts.clamp(min=1), moments.seen
+    squares = (weight * moments.means).sum(1) - noise / counts
+    signal = squares[seen].mean().clamp(min=0) + 0.01 * noise + 1e-12
+    trust = counts / (counts + DOUBT * noise / signal)
+    trust /= trust.max()
+    bias = -squares / 2 - weight @ moments.centre
+    return weight * trust[:, None], (bias * trust).masked_fill(~seen, _NEVER)
 
 
-def _folds(features: Tensor, labels: Tensor, classes: int, units: Tensor) -> Iterator[tuple[Moments, Tensor]]:
-    """For each stratified fold, the moments of the other rows, and its own rows whose class those have seen."""
-    for others, held in split(canonical_order(features, labels, units), labels, units):
-        moments = Moments(features, labels, classes, others)
-        yield moments, held[moments.seen[labels[held]]]
+class Tuning(NamedTuple):
+    """The discriminant's settings, and what they score out of fold."""
+
+    shrinkage: float
+    noise: float
+    temperature: float
+    loss: float
+    logits: Tensor  # of the sampled rows, for the data's class shares
+    labels: Tensor
+
+    def classifier(self, moments: Moments) -> tuple[Tensor, Tensor]:
+        weight, bias = discriminant(moments, moments.factor(self.shrinkage), self.noise)
+        return weight / self.temperature, (bias / self.temperature).masked_fill(~moments.seen, _NEVER)
 
 
-def _tune(features: Tensor, labels: Tensor, folds: list[tuple[Moments, Tensor]]) -> tuple[float, float]:
-    """The shrinkage and temperature of least out-of-fold loss."""
-    samples = [(moments, evenly(held, TUNING_ROWS // FOLDS)) for moments, held in folds]
-    truth = torch.cat([labels[:0], *(labels[rows] for _, rows in samples)])
-    if not len(truth):
-        return SHRINKAGES[-1], features.shape[1] ** 0.5
-    trials = []
-    for shrinkage in SHRINKAGES:
-        logits = torch.cat([F.linear(features[rows], *moments.classifier(shrinkage)) for moments, rows in samples])
-        best, second = logits.topk(2).values.T
-        unit = float((best - second).median().clamp(1e-6, 1e6)) / 5  # the prior's centre: a typical lead of 5
-        log_temperature, loss = fit_log_temperature(logits / unit, truth, spread=1)
-        trials.append((loss, shrinkage, unit * math.exp(log_temperature)))
-    return min(trials)[1:]
+Fold = tuple[Moments, Tensor]
+
+
+def folds_of(features: Tensor, labels: Tensor, num_classes: int, units: Tensor, rows: Tensor) -> list[Fold]:
+    """For each fold of `rows`: the moments of the other rows, and its own rows whose class those have."""
+    folds = []
+    for others, held in split(rows, labels, units):
+        if (judged := torch.isin(labels[held], labels[others].unique())).any():
+            folds.append((Moments(features, labels, num_classes, others), held[judged]))
+    return folds
+
+
+def log_shares(labels: Tensor, num_classes: int) -> Tensor:
+    return (labels.bincount(minlength=num_classes).clamp(min=1) / len(labels)).log()
+
+
+def _trial(features: Tensor, labels: Tensor, log_prior: Tensor, folds: list[Fold], shrinkage: float) -> Tuning:
+    factors, squares, parts = [moments.factor(shrinkage) for moments, _ in folds], [], []
+    for (moments, held), factor in zip(folds, factors, strict=True):
+        rows = evenly(held, 100)
+        residuals = features[rows] - moments.centre - moments.means[labels[rows]]
+        whitened = torch.linalg.solve_triangular(factor, residuals.T, upper=False)
+        squares.append(whitened.square().sum(0) / (1 + 1 / moments.counts[labels[rows]]))
+    noise = float(torch.cat(squares).mean())
+    for (moments, held), factor in zip(folds, factors, strict=True):
+        parts.append(F.linear(features[held], *discriminant(moments, factor, noise)))
+    logits, truth = torch.cat(parts), torch.cat([labels[held] for _, held in folds])
+    best, second = logits.topk(2).values.T
+    unit = float((best - second).median().clamp(1e-3, 1e6)) / 5  # the prior's centre: a typical lead of 5
+    log_temperature, loss = fit_log_temperature(logits / unit, truth, spread=1, log_prior=log_prior)
+    temperature = unit * math.exp(log_temperature)
+    return Tuning(shrinkage, noise, temperature, loss, logits / temperature + log_prior, truth)
+
+
+def tune(features: Tensor, labels: Tensor, log_prior: Tensor, folds: list[Fold]) -> Tuning:
+    """The settings of least out-of-fold Brier score, on a sample of the folds' rows."""
+    # A fold with one class has nothing to decide, and one with no spread within a class has logits of another scale.
+    folds = [(moments, held) for moments, held in folds if moments.counts.sum() > moments.seen.sum() > 1]
+    if not folds:
+        return Tuning(SHRINKAGES[-1], 0, features.shape[1] ** 0.5, 0, log_prior.expand(0, -1), labels[:0])
+    count = max(500, min(TUNING_ROWS, TUNING_LOGITS // len(log_prior))) // FOLDS
+    samples = [(moments, evenly(held, count)) for moments, held in folds]
+    return min((_trial(features, labels, log_prior, samples, each) for each in SHRINKAGES), key=lambda t: t.loss)
+
+
+def fit_classifier(features: Tensor, labels: Tensor, num_classes: int, units: Tensor) -> Classifier:
+    """A linear classifier for `features` (N, D), calibrated out of fold. A class without rows is never predicted."""
+    rows, log_prior = canonical_order(features, labels, units), log_shares(labels, num_classes)
+    tuning = tune(features, labels, log_prior, folds_of(features, labels, num_classes, units, rows))
+    weight, bias = tuning.classifier(Moments(features, labels, num_classes, rows))
+    if len(tuning.labels):  # a small sample of the rows must not be mistaken for the class shares
+        bias += fit_offsets(tuning.logits, tuning.labels, OFFSET_SPREAD * (len(tuning.labels) / len(labels)) ** 0.5)
+    return Classifier(weight, bias, log_prior, float((tuning.logits.argmax(1) == tuning.labels).float().mean()))
 
 
 def fit_discriminant(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
     """Weight and bias of a calibrated linear classifier for `features` (N, D)."""
     return fit_classifier(features, labels, classes, torch.arange(len(labels), device=labels.device))[:2]
-
-
-def fit_classifier(features: Tensor, labels: Tensor, num_classes: int, units: Tensor) -> Classifier:
-    """A linear classifier for `features` (N, D), calibrated out of fold."""
-    shrinkage, temperature = _tune(features, labels, list(_folds(features, labels, num_classes, units)))
-    everything = Moments(features, labels, num_classes, torch.arange(len(labels), device=labels.device))
-    weight, bias = everything.classifier(shrinkage)
-    answers = out_of_fold(features, labels, num_classes, units)
-    accuracy = float((answers.predicted == labels)[answers.judged].float().mean())
-    shares = labels.bincount(minlength=num_classes).clamp(min=1) / len(labels)
-    return Classifier(weight / temperature, bias / temperature, shares.log(), accuracy)
 
 
 def fit_smoothed(features: Tensor, labels: Tensor, classes: int, smoothing: float) -> tuple[Tensor, Tensor]:
@@ -113,7 +139,7 @@ def fit_smoothed(features: Tensor, labels: Tensor, classes: int, smoothing: floa
     Smoothing wants all wrong classes equally unlikely. The discriminant rules most of them out by far, and the first
     steps would bend the backbone to undo that.
     """
-    moments = Moments(features, labels, classes, torch.arange(len(labels), device=labels.device))
+    moments = Moments(features, labels, classes, canonical_order(features, labels))
     factor = moments.factor(0.3)
     weight = torch.linalg.solve(factor @ factor.T + moments.means.T @ moments.means / classes, moments.means.T).T
     lead = (weight * moments.means).sum(1).mean() * classes / (classes - 1)  # of a class mean's own logit
@@ -122,14 +148,15 @@ def fit_smoothed(features: Tensor, labels: Tensor, classes: int, smoothing: floa
 
 
 def out_of_fold(features: Tensor, labels: Tensor, num_classes: int, units: Tensor) -> OutOfFold:
-    """Classify each row without its fold."""
-    folds = list(_folds(features, labels, num_classes, units))
-    shrinkage, temperature = _tune(features, labels, folds)
+    """Classify each row without its fold, for the data's class shares."""
+    log_prior = log_shares(labels, num_classes)
+    folds = folds_of(features, labels, num_classes, units, canonical_order(features, labels, units))
+    tuning = tune(features, labels, log_prior, folds)
     found = OutOfFold(labels.clone(), features.new_ones(len(labels)), features.new_zeros(len(labels)), labels < 0)
     for moments, held in folds:
-        weight, bias = moments.classifier(shrinkage)
-        for rows in held.split(_CHUNK):
-            logs = (F.linear(features[rows], weight, bias) / temperature).log_softmax(1)
+        weight, bias = tuning.classifier(moments)
+        for rows in held.split(max(1, 2**20 // num_classes)):
+            logs = F.linear(features[rows], weight, bias + log_prior).log_softmax(1)
             best, found.predicted[rows] = logs.max(1)
             found.confidence[rows], found.judged[rows] = best.exp(), True
             found.label_log_probability[rows] = logs.gather(1, labels[rows, None])[:, 0]

@@ -11,10 +11,10 @@ from torch import Tensor
 FOLDS = 5
 
 
-def canonical_order(features: Tensor, labels: Tensor, units: Tensor) -> Tensor:
-    """The rows by label, then unit, then content."""
+def canonical_order(features: Tensor, *keys: Tensor) -> Tensor:
+    """The rows by `keys` (label, then unit), then by content."""
     order = features.sum(1).argsort(stable=True)
-    for key in (units, labels):
+    for key in reversed(keys):
         order = order[key[order].argsort(stable=True)]
     return order
 

@@ -2,12 +2,17 @@
 
 import math
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fgvc_fast.heads.discriminant import OutOfFold, out_of_fold
+from fgvc_fast.heads.discriminant import OutOfFold, folds_of, log_shares, tune
+from fgvc_fast.heads.folds import canonical_order, evenly
 
 MARGIN = 0.03
 RAW_WEIGHTS = (0.0, 0.25, 0.5, 1.0)
+SAMPLE_CLASSES, SAMPLE_ROWS = 200, 3000
+_TIE = 1e-3
 
 
 def clearly_better(challenger: OutOfFold, incumbent: OutOfFold, labels: Tensor) -> bool:
@@ -19,10 +24,25 @@ def clearly_better(challenger: OutOfFold, incumbent: OutOfFold, labels: Tensor) 
 
 
 def fit_raw_weight(raw: Tensor, crop: Tensor, labels: Tensor, num_classes: int, units: Tensor) -> float:
-    """The w for which `w * raw + (1 - w) * crop` classifies best out of fold. Ties go to the crop."""
+    """The w for which `w * raw + (1 - w) * crop` has the least Brier score out of fold.
 
-    def loss(weight: float) -> float:
-        answers = out_of_fold(crop.lerp(raw, weight), labels, num_classes, units)
-        return float((1 - answers.label_log_probability.exp()).square().sum())
+    The crop alone (0) wins unless it is behind by more than one standard error.
+    """
+    rows = canonical_order(crop, labels, units)
+    repeated = (labels.bincount(minlength=num_classes) > 1).nonzero()[:, 0]
+    rows = evenly(rows[torch.isin(labels[rows], evenly(repeated, SAMPLE_CLASSES))], SAMPLE_ROWS)
+    classes, labels = labels[rows].unique(return_inverse=True)
+    if len(classes) < 2:
+        return 0.0
+    raw, crop, units, rows = raw[rows], crop[rows], units[rows], torch.arange(len(rows), device=rows.device)
 
-    return min(RAW_WEIGHTS, key=loss)
+    def brier(weight: float) -> Tensor:
+        features = crop.lerp(raw, weight)
+        folds = folds_of(features, labels, len(classes), units, rows)
+        tuning = tune(features, labels, log_shares(labels, len(classes)), folds)
+        return (tuning.logits.softmax(1) - F.one_hot(tuning.labels, len(classes))).square().sum(1)
+
+    losses = {weight: brier(weight) for weight in RAW_WEIGHTS}
+    best = min(losses, key=lambda weight: float(losses[weight].sum()))
+    gains = losses[0.0] - losses[best]
+    return best if gains.sum() > gains.norm() + _TIE * len(gains) else 0.0

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fgvc_fast.heads.discriminant import out_of_fold
+from fgvc_fast.heads.folds import canonical_order
 
 
 class Suspects(NamedTuple):
@@ -17,7 +18,9 @@ class Suspects(NamedTuple):
 
 
 def rank_suspects(features: Tensor, labels: Tensor, num_classes: int, units: Tensor) -> Suspects:
-    """Rank rows by how unlikely their label is out of fold."""
+    """Rank rows by how unlikely their label is out of fold. Those that no other fold can judge come last."""
     answers = out_of_fold(features, labels, num_classes, units)
     own = answers.label_log_probability
-    return Suspects(own.argsort(stable=True), answers.predicted, answers.confidence, own.exp())
+    rows = canonical_order(features, labels, units)
+    order = rows[own.masked_fill(~answers.judged, 1)[rows].argsort(stable=True)]
+    return Suspects(order, answers.predicted, answers.confidence, own.exp())
