@@ -19,7 +19,7 @@ LAYERS = [
     *("data", "heads", "nn", "runtime", "recipes", "options", "progress", "files", "errors"),
 ]
 # Libraries whose name on import is not their name to pip.
-DISTRIBUTIONS = {"cv2": "opencv-python-headless", "PIL": "pillow", "skimage": "scikit-image", "sklearn": "scikit-learn"}
+DISTRIBUTIONS = {"cv2": "opencv-python-headless", "PIL": "pillow", "skimage": "scikit-image", "yaml": "pyyaml"}
 SETUP = configparser.ConfigParser()
 SETUP.read(ROOT / "setup.cfg")
 
