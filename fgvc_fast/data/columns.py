@@ -146,7 +146,8 @@ class Columns:
     def _find_labels(self) -> pd.Series:
         named = [c for c in self._free if LABEL.fullmatch(self._words[c])]
         left = [c for c in self._free if not (_ASIDE.fullmatch(self._words[c]) or PLACE.fullmatch(self._words[c]))]
-        left = [c for c in left if not SUBJECT.fullmatch(self._words[c])] or left  # a lone "group" holds the labels
+        lone = [c for c in left if self._words[c].startswith(("group", "individual"))]  # alone, these are the labels
+        left = [c for c in left if not SUBJECT.fullmatch(self._words[c])] or lone
         for columns in ([c for c in named if self._words[c] == "label"], named, left):
             if len(columns) == 1:
                 self.guessed = not named

@@ -150,6 +150,7 @@ def test_workbook():
         (b"\x89PNG\0\0\x01\xff\x81", {}, "is not text"),
         (text("path,genus,family\n", "{0},{1},x\n"), {}, r"--label-col \(label_col=\)(?s:.*)2: genus(?s:.*)3: family"),
         (text("path\n", "{0}\n"), {}, "no column of labels"),
+        (text("path,observation_id\n"), {}, "no column of labels"),
         (text("path,split\n", "{0},train\n"), {}, "no column of labels"),
         (
             text("left,right,label\n", "{0},{0},{1}\n"),
