@@ -14,7 +14,7 @@ from fgvc_fast.nn.build import build_network
 from fgvc_fast.options import ComputeOptions
 from fgvc_fast.recipes import make_recipe
 from fgvc_fast.runtime.execution import Execution, executing
-from fgvc_fast.runtime.graphs import TrainingGraphs
+from fgvc_fast.runtime.graphs import Replayed, TrainingGraphs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SMALL = {"pretrained": False, "size": 96, "batch_size": 8}
@@ -108,6 +108,28 @@ def test_replayed_passes_give_the_ordinary_gradients_and_statistics(preset, back
             assert (actual - expected).norm() < 1e-2 * expected.norm()
         assert graphs.recordings
     torch.testing.assert_close(replayed.state_dict(), plain.state_dict(), atol=1e-4, rtol=1e-3)
+
+
+def test_a_pass_that_waits_for_the_device_falls_back_and_leaves_it_usable(capsys):
+    replayed, batch = Replayed(lambda batch: [batch * batch.sum().item()]), torch.ones(3, device="cuda")
+    assert [replayed(batch)[0].tolist() for _ in range(3)] == [[3, 3, 3]] * 3
+    assert capsys.readouterr().err.count("Going on without CUDA graphs") == 1
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert torch.rand(100, device="cuda").std() > 0.1
+
+
+def test_closing_gives_the_graphs_memory_back():
+    def reserved():
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
+    backbone = on_gpu("plain", "resnet50").backbone
+    graphs, before = TrainingGraphs(backbone), reserved()
+    with executing(Execution(replay=graphs)):
+        loss = backbone(torch.rand(32, 3, 224, 224, device="cuda")).pooled.sum()
+    held = reserved() - before
+    graphs.close()
+    assert loss.grad_fn and reserved() - before < held / 4
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp16"])

@@ -108,9 +108,9 @@ def create(name: str, config: Config | None, weights: dict[str, Any] | None = No
 
     `weights` is laid over its pretrained config, and has timm load the weights that this then names.
     """
-    args = {**(config["model_args"] if config else {}), "num_classes": 0}
+    args: dict[str, Any] = {**(config["model_args"] if config else {}), "num_classes": 0}
 
-    def attempt(options: dict[str, bool]) -> Any:
+    def attempt(options: dict[str, Any]) -> Any:
         return timm.create_model(
             config["architecture"] if config else name,
             pretrained=weights is not None,

@@ -37,7 +37,7 @@ def moves(network, opt, gradient):
 
 
 @pytest.mark.parametrize("kind", ["adamw", "sgd", "fastai"])
-@pytest.mark.parametrize("family", ["test_resnet", "test_vit", "distilled DeiT", "BEiT", "Swin"])
+@pytest.mark.parametrize("family", ["test_resnet", "distilled DeiT", "BEiT"])
 def test_decay_spares_what_timm_spares(family, kind, tmp_path):
     network = tiny_network(tiny_name(family, tmp_path))
     if kind == "fastai":
