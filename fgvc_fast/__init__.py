@@ -14,6 +14,8 @@ _HOMES = {
     "fgvc_learner": "learner",
     "image_loaders": "learner",
     "FgvcLearner": "learner",
+    "rebuild_learner": "training.assembling",
+    "Localiser": "nn.locating",
     "ObjectCrop": "callbacks.crops",
     "PartCrops": "callbacks.crops",
     "check": "data.checking",

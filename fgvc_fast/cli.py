@@ -25,7 +25,7 @@ from fgvc_fast.options import (
 )
 from fgvc_fast.options.fields import Function
 from fgvc_fast.progress import say
-from fgvc_fast.recipes import DEFAULT_PRESET, PRESETS, Recipe
+from fgvc_fast.recipes import PRESETS, Recipe
 
 Argument = tuple[str, dict[str, Any]]
 _COMMANDS: dict[str, tuple[Callable[..., int | None], tuple[Argument | type, ...], Collection[str]]] = {}
@@ -95,7 +95,9 @@ def check(data: list[str], as_json: bool, **options: Any) -> int:
 @command(
     "train",
     SOURCES,
-    argument("--preset", f"the recipe to start from; {DEFAULT_PRESET} by default", choices=list(PRESETS)),
+    argument(
+        "--preset", "the recipe to start from; by default what suits the device and the photos", choices=list(PRESETS)
+    ),
     *(RunOptions, Recipe, StartOptions, DataOptions, ComputeOptions),
 )
 def train(data: list[str], **options: Any) -> None:

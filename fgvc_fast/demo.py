@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, Unpack
 
+from fgvc_fast.data.photo import sample
 from fgvc_fast.data.synthetic import make_demo_data
 from fgvc_fast.errors import InputError
 from fgvc_fast.files import RUN_FILES, claim, claim_folder, replacing
@@ -13,8 +14,7 @@ from fgvc_fast.inference.evaluate import evaluate
 from fgvc_fast.learner import fine_tune
 from fgvc_fast.options import ComputeKeywords
 from fgvc_fast.progress import say
-from fgvc_fast.report.pictures import draw_results
-from fgvc_fast.training.passes import sample
+from fgvc_fast.training.results import draw_results
 
 _SIGNATURE = "fgvc demo"  # in the picture's metadata, by which it is told from a user's
 

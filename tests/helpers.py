@@ -22,7 +22,7 @@ def tiny_learner(table, preset=None, *, augment=None, **changes):
 
 def tiny_run(table, out, *, step_seconds=0.1, **changes):
     """The top-level `fine_tune` on a tiny backbone. `step_seconds` stands in for the steps that planning would time."""
-    with mock.patch("fgvc_fast.training.planning.rehearse", return_value=step_seconds):
+    with mock.patch("fgvc_fast.training.planning.dry_run", return_value=step_seconds):
         return fgvc_fast.fine_tune(table, out=out, **TINY | {"epochs": 1} | changes)
 
 

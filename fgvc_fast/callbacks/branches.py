@@ -1,29 +1,12 @@
 """The bridge between a network's several branches and fastai's single prediction and loss."""
 
-import torch.nn.functional as F
 from fastai.callback.core import Callback
 from fastai.callback.training import GradientAccumulation
-from torch import Tensor
+from fastai.losses import CrossEntropyLossFlat
 
+from fgvc_fast.data.loaders import PhotoLoader
 
-class ClassLoss:
-    """Cross-entropy, with the attributes that `predict`, `get_preds` and MixUp look for."""
-
-    y_int = True
-
-    def __init__(self, label_smoothing: float = 0) -> None:
-        self.label_smoothing, self.reduction = label_smoothing, "mean"
-
-    def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(logits, labels, reduction=self.reduction, label_smoothing=self.label_smoothing)
-
-    def activation(self, logits: Tensor) -> Tensor:
-        """Probabilities."""
-        return logits.softmax(-1)
-
-    def decodes(self, scores: Tensor) -> Tensor:
-        """Class indices."""
-        return scores.argmax(-1)
+ClassLoss = CrossEntropyLossFlat  # the name by which learners exported in format 2 find their loss
 
 
 class OpenViews(Callback):
@@ -33,9 +16,10 @@ class OpenViews(Callback):
 
     def after_pred(self) -> None:
         self.learn.views = self.pred
+        self.views.closeups = self.dl.closeups_for(self.x) if isinstance(self.dl, PhotoLoader) else None
 
     def after_fit(self) -> None:
-        self.learn.views = self.learn.loss_grad = self.learn.loss_terms = None  # keeps photos out of an export
+        self.learn.views = self.learn.loss_grad = self.learn.loss_terms = None  # they hold photos
 
 
 class BranchLosses(Callback):

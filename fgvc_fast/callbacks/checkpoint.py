@@ -11,14 +11,15 @@ from fastai.callback.fp16 import MixedPrecision
 
 from fgvc_fast.callbacks.schedule import Schedule
 from fgvc_fast.files import replacing
+from fgvc_fast.inference.format import FORMAT
+from fgvc_fast.progress import say
 
-CHECKPOINT_FORMAT = 2
 MOST_TIME_SHARE = 0.05  # on a slow disk, checkpoints are spaced out until they cost no more than this
 
 
-def save_atomically(content: Any, file: Path, **options: Any) -> None:
+def save_atomically(content: Any, file: Path, *, recycle: bool = False, **options: Any) -> None:
     """`torch.save`, leaving the previous file whole if it fails."""
-    with replacing(file) as partial, open(partial, "wb") as stream:
+    with replacing(file, recycle=recycle) as partial, open(partial, "wb") as stream:
         try:
             torch.save(content, stream, **options)
         except RuntimeError as error:  # torch hides a full disk, or Ctrl-C, behind an error of its own
@@ -32,6 +33,7 @@ class Checkpoint(Callback):
 
     def __init__(self, file: Path, identity: dict[str, Any], seconds: float, since: float) -> None:
         self.file, self.identity, self.seconds, self.due = file, identity, seconds, since + seconds
+        self.failing = False
 
     def before_batch(self) -> None:
         accumulating = self.network.classifiers()[0].weight.grad is not None
@@ -43,19 +45,26 @@ class Checkpoint(Callback):
             return  # the last good checkpoint stays
         hold, scaler = getattr(self.learn, "hold_localiser", None), getattr(self.learn, "scaler", None)
         state = {
-            "format": CHECKPOINT_FORMAT,
+            "format": FORMAT,
             "identity": self.identity,
+            "choice": self.network.choice and asdict(self.network.choice),
             "plan": asdict(self.schedule.plan),
             "done": self.schedule.done,
             "history": self.history,
             "network": weights,
-            "teacher": hold.teacher.state_dict() if hold else None,
+            "teacher": hold.teacher.state_dict() if hold and hold.teacher else None,
             "optimizer": self.opt.state_dict(),
             "scaler": scaler.state_dict() if scaler else None,
             "random": torch.get_rng_state(),
             "cuda_random": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
         }
-        save_atomically(state, self.file)
+        try:
+            save_atomically(state, self.file, recycle=True)
+            self.failing = False
+        except OSError as error:
+            if not self.failing:
+                say(f"Warning: no checkpoint was saved, and training goes on. {error.strerror or error}")
+            self.failing = True
         spent = time.monotonic() - began
         self.due = time.monotonic() + (self.seconds and max(self.seconds, spent / MOST_TIME_SHARE))
 
@@ -70,10 +79,11 @@ class Restore(Callback):
 
     def before_fit(self) -> None:
         saved, self.saved = self.saved, {}
+        prior = {"log_prior": self.network.log_prior.clone()}  # format 2 lacks it
         if saved["teacher"] and hasattr(self.learn, "hold_localiser"):
-            self.network.load_state_dict(saved["teacher"])
+            self.network.load_state_dict(prior | saved["teacher"])
             self.hold_localiser.copy_network()
-        self.network.load_state_dict(saved["network"])
+        self.network.load_state_dict(prior | saved["network"])
         self.opt.load_state_dict(saved["optimizer"])
         self.learn.history = saved["history"]
         if saved["scaler"] and getattr(self.learn, "scaler", None):

@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
-from fastai.learner import Metric
+from fastai.learner import Learner, Metric
 from torch import Tensor
 
+from fgvc_fast.heads.calibration import wilson_interval
 from fgvc_fast.nn.boxes import box_hits
 
 
@@ -34,10 +35,23 @@ class BranchAccuracy(_Share):
     def name(self) -> str:
         return self.branch or "accuracy"
 
-    def accumulate(self, learn: Any) -> None:
+    def accumulate(self, learn: Learner) -> None:
         logits = learn.views.logits.get(self.branch) if self.branch else learn.pred
         if logits is not None:
             self.hits.append((logits.argmax(-1).view(len(learn.y), -1) == learn.y[:, None]).flatten())
+
+
+class AccuracyMargin(BranchAccuracy):
+    """How far the accuracy's 95% interval reaches from it, on the further side."""
+
+    name = "plus_minus"
+
+    @property
+    def value(self) -> float | None:
+        if (share := super().value) is None:
+            return None
+        photos = sum(map(len, self.hits))
+        return max(abs(bound - share) for bound in wilson_interval(share * photos, photos))
 
 
 class PCP(_Share):
@@ -45,8 +59,13 @@ class PCP(_Share):
 
     name = "pcp"
 
-    def accumulate(self, learn: Any) -> None:
+    def accumulate(self, learn: Learner) -> None:
         if not hasattr(learn.dl, "dataset") or learn.dl.shuffle or learn.dl.dataset.split_idx == 0:
             return  # the true boxes fit only plain views, in table order
+        if learn.views.object_box is None:
+            return
         rows = learn.dl.items[learn.iter * learn.dl.bs :][: len(learn.y)]
         self.hits.append(box_hits(learn.views.box().cpu(), torch.tensor([row.box for row in rows])))
+
+
+OWN_METRICS = (BranchAccuracy, PCP)

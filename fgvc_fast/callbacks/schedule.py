@@ -13,16 +13,21 @@ WARM_UP_SHARE = 0.1
 
 @dataclass(frozen=True)
 class Plan:
-    """Fixed once, before the first step, and saved."""
+    """Made before the first step, and saved. Only a lack of memory changes it."""
 
     batch_size: int
     steps_per_epoch: int
     steps: int
+    frozen_steps: int = 0  # the first ones, in which only the new layers learn
 
     @property
     def epochs(self) -> int:
         """The last one may be cut short by a time budget."""
         return math.ceil(self.steps / self.steps_per_epoch)
+
+    def rescaled(self, step: int, steps_per_epoch: int) -> int:
+        """The step that lies as far into the run when an epoch has another number of them."""
+        return step * steps_per_epoch // self.steps_per_epoch
 
 
 def rate_at(schedule: str, progress: float) -> float:
@@ -41,18 +46,28 @@ class Schedule(Callback):
 
     def __init__(self, plan: Plan, recipe: Recipe, done: int = 0) -> None:
         self.plan, self.shape, self.peak, self.done = plan, recipe.schedule, recipe.lr, done
+        self.frozen_groups = recipe.frozen_groups
 
     def before_fit(self) -> None:
         self.learn.first_epoch = self.done // self.plan.steps_per_epoch
 
     def before_epoch(self) -> None:
-        first = self.epoch * self.plan.steps_per_epoch
-        self.dls.train.dataset.epoch = self.epoch
-        self.dls.train.window = slice(self.done - first, self.plan.steps - first)
+        loader, plan = self.dls.train, self.plan
+        loader.window = slice(None)
+        if loader.bs != plan.batch_size:
+            marks = (plan.rescaled(step, len(loader)) for step in (plan.steps, plan.frozen_steps, self.done))
+            steps, frozen_steps, self.done = marks
+            self.plan = plan = Plan(loader.bs, len(loader), steps, frozen_steps)
+        if plan.frozen_steps:
+            self.opt.freeze_to(-1 if self.done < plan.frozen_steps else self.frozen_groups)
+        first = self.epoch * plan.steps_per_epoch
+        loader.dataset.epoch, loader.window = self.epoch, slice(self.done - first, plan.steps - first)
 
     def before_batch(self) -> None:
-        self.learn.pct_train = (self.done + 0.5) / self.plan.steps
-        self.opt.set_hyper("lr", self.peak * rate_at(self.shape, self.pct_train))
+        frozen, steps = self.plan.frozen_steps, self.plan.steps
+        start, end = (0, frozen) if self.done < frozen else (frozen, steps)  # each stage has a cycle of its own
+        self.learn.pct_train = (self.done + 0.5) / steps
+        self.opt.set_hyper("lr", self.peak * rate_at(self.shape, (self.done - start + 0.5) / (end - start)))
 
     def after_batch(self) -> None:
         self.done += 1

@@ -22,6 +22,20 @@ def default_augmentation(side: int, min_crop: float) -> Compose:
     return Compose([*crops, A.HorizontalFlip()])
 
 
+def check_augmentation(augment: object) -> Compose | None:
+    """A user's `augment` as a `Compose`. One albumentations transform, or a list of them, will do."""
+    if augment is None or isinstance(augment, A.Compose):
+        return augment
+    steps = list(augment) if isinstance(augment, list | tuple) else [augment]
+    for step in steps:
+        if not isinstance(step, A.BasicTransform | A.BaseCompose):
+            raise InputError(
+                f"augment= takes albumentations transforms, not a {type(step).__name__}. In place of fastai's "
+                "aug_transforms(), give A.Compose([A.HorizontalFlip(), A.Affine(rotate=(-10, 10))])."
+            )
+    return Compose(steps)
+
+
 class SeededAugmentation:
     """Applies a `Compose` as a pure function of a view and a seed, from any number of threads."""
 

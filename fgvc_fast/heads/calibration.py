@@ -42,3 +42,9 @@ def wilson_interval(correct: float, photos: int, z: float = 1.959964) -> tuple[f
     middle = (correct + z * z / 2) / (photos + z * z)
     half = z * math.sqrt(correct * (photos - correct) / max(photos, 1) + z * z / 4) / (photos + z * z)
     return 0.0 if correct == 0 else middle - half, 1.0 if correct == photos else middle + half
+
+
+def with_interval(correct: float, photos: int) -> str:
+    """An accuracy as it is printed, such as "91.3% (95% interval 85.7% to 94.9%)"."""
+    low, high = wilson_interval(correct, photos)
+    return f"{correct / photos:.1%} (95% interval {low:.1%} to {high:.1%})"

@@ -40,7 +40,9 @@ def answer(model: "Model", photos: Iterable[Photo], batch_size: int | None, embe
             raise InputError("no photo is named")
         return read_view(photo.item, model.saved.source_side)
 
-    for batch, views, prediction in model.batches(until_failure(photos, failures), view_of, batch_size):
+    for batch, views, prediction in model.batches(
+        until_failure(photos, failures), view_of, batch_size, lambda photo: (photo.item, 0)
+    ):
         columns = prediction._replace(embedding=prediction.embedding if embeddings else prediction.embedding[:, :0])
         records = np.zeros(len(batch), record_type(len(model.classes), columns.embedding.shape[1]))
         for name in records.dtype.names or ():

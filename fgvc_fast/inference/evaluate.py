@@ -1,38 +1,44 @@
-"""Scoring a saved model on labelled photos that it was not fitted on."""
+"""Scoring a saved model on labelled photos that had no part in making it."""
 
-from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 import torch
 
-from fgvc_fast.data.cache import ViewCache
+from fgvc_fast.data.photo import as_photos
 from fgvc_fast.data.prepare import prepare
 from fgvc_fast.data.rows import BOX
 from fgvc_fast.data.sources import Data
 from fgvc_fast.errors import InputError
-from fgvc_fast.inference.model import Model, load
+from fgvc_fast.heads.calibration import wilson_interval
+from fgvc_fast.inference.model import Model, Run, as_model
 from fgvc_fast.nn.boxes import box_hits
-from fgvc_fast.options import ComputeOptions, DataOptions, sort_options
-from fgvc_fast.progress import progress, say
+from fgvc_fast.options import ComputeKeywords, ComputeOptions, DataKeywords, DataOptions, sort_options, takes
+from fgvc_fast.progress import say
 
 CONFIDENCE_BINS = 15
 FOUND_BOX = [f"found_{corner}" for corner in BOX]
 
 
-def held_out_photos(model: Model, data: Data, options: DataOptions) -> tuple[pd.DataFrame, int]:
-    """The test rows of `data`, else its valid rows, else all, less those fitted on; and how many those were."""
+class ScoringKeywords(DataKeywords, ComputeKeywords, total=False):
+    """What scoring takes beside its run and its data."""
+
+
+def held_out_photos(model: Model, data: Data, options: DataOptions, *others: Model) -> tuple[pd.DataFrame, int]:
+    """The test rows of `data`, else its valid rows, else all, less those that made a model; and how many those were."""
     photos = prepare(data, options, side=model.saved.source_side, make_split=False, splits=("test", "valid"))
-    seen = photos.table.digest.isin(model.saved.fitted)
+    records = [seen for run in (model, *others) for seen in (run.saved.fitted, run.saved.calibrated)]
+    seen = np.any([record.holds(photos.table) for record in records], axis=0)
     if seen.all():
         raise InputError(
-            f"The model was fitted on all {len(seen):,} photos of {photos.name}. Give photos it has not seen."
+            f"The model was fitted on all {len(seen):,} photos of {photos.name}, or on copies of them. "
+            "Give photos it has not seen."
         )
     table = photos.table[~seen].reset_index(drop=True)
     new = sorted(set(table.label) - set(model.classes))
     say(
-        f"Scoring {len(table):,} photos; left out {seen.sum():,} that the model was fitted on"
+        f"Scoring {len(table):,} photos; left out {seen.sum():,} that the model was fitted on, or copies of such"
         + (f", and {photos.skipped:,} unusable (`fgvc check` lists them)." if photos.skipped else ".")
         + (f" {len(new)} classes are new to the model and count as errors, such as {new[0]!r}." if new else "")
     )
@@ -41,15 +47,10 @@ def held_out_photos(model: Model, data: Data, options: DataOptions) -> tuple[pd.
 
 def score(model: Model, table: pd.DataFrame) -> pd.DataFrame:
     """A verified table with more columns: predicted, confidence, correct, in_top5, unknown, familiarity, found_x0..."""
-    cache, classes, parts = ViewCache(model.saved.source_side), np.array(model.classes, object), []
-    with progress("Scoring", len(table)) as bar:
-        for rows, views, found in model.batches(table.itertuples(), lambda row: cache.read(row.path, row.trim)):
-            for row, view in zip(rows, views, strict=True):
-                if isinstance(view, InputError):
-                    raise InputError(f"{row.path}: {view}")
-            best = found.probabilities.topk(min(5, len(classes)))
-            parts.append((best.values[:, 0], best.indices, found.unknown, found.familiarity, found.box))
-            bar.update(len(rows))
+    classes, parts = np.array(model.classes, object), []
+    for found in model.stored_predictions(as_photos(table), "Scoring"):
+        best = found.probabilities.topk(min(5, len(classes)))
+        parts.append((best.values[:, 0], best.indices, found.unknown, found.familiarity, found.box))
     confidence, top, unknown, familiarity, box = (torch.cat(column).numpy() for column in zip(*parts, strict=True))
     hits = classes[top] == table.label.to_numpy(object)[:, None]
     return table.assign(
@@ -71,26 +72,55 @@ def reliability(scored: pd.DataFrame) -> pd.DataFrame:
     )
 
 
+def share_of(name: str, hits: pd.Series, units: pd.Series, weights: pd.Series | None = None) -> dict[str, float]:
+    """A (weighted) share as `name`, with its 95% interval as `name_low` and `name_high`.
+
+    Copies and the photos of one group tend to be right or wrong together, so they count as fewer photos.
+    """
+    weights = pd.Series(1.0, hits.index) if weights is None else weights
+    weights = weights / weights.sum()
+    share, photos = float(np.average(hits, weights=weights)), 1 / (weights**2).sum()
+    if hits.nunique() > 1:
+        residuals = (hits - share) * weights
+        photos /= max(1, (residuals.groupby(units).sum() ** 2).sum() / (residuals**2).sum())
+    else:
+        photos = 1 / (weights.groupby(units).sum() ** 2).sum()
+    low, high = wilson_interval(share * photos, photos)
+    return {name: share, f"{name}_low": float(low), f"{name}_high": float(high)}
+
+
 def summarise(scored: pd.DataFrame) -> dict[str, Any]:
     """The figures of `evaluate`."""
     curve = reliability(scored)
     hits = box_hits(*(torch.tensor(scored[corners].to_numpy(float)) for corners in (FOUND_BOX, BOX)))
-    return {
+    evenly = 1 / scored.groupby("label").label.transform("size")
+    figures = {
         "images": len(scored),
-        "accuracy": float(scored.correct.mean()),
-        "balanced_accuracy": float(scored.groupby("label").correct.mean().mean()),
-        "top5": float(scored.in_top5.mean()),
+        **share_of("accuracy", scored.correct, scored.unit),
+        **share_of("balanced_accuracy", scored.correct, scored.unit, evenly),
+        **share_of("top5", scored.in_top5, scored.unit),
         "ece": float(np.average((curve.confidence - curve.accuracy).abs(), weights=curve.photos)),
         "pcp": hits.double().mean().item() if len(hits) else None,
     }
+    return figures | {"accuracy": float(scored.correct.mean()), "top5": float(scored.in_top5.mean())}
 
 
-def evaluate(run: str | Path | Model, data: Data, **options: Any) -> dict[str, Any]:
-    """Score `data`'s test split, else its validation split, else all of it, less the photos the model was fitted on.
+@takes(DataOptions, ComputeOptions)
+def evaluate(run: Run, data: Data, **options: Unpack[ScoringKeywords]) -> dict[str, Any]:
+    """Score `data`'s test split, else its validation split, else all of it, less the photos that made the model.
 
     Gives images, accuracy, balanced_accuracy, top5, ece (15 bins) and pcp (None without boxes), as shares in 0..1.
-    Takes the table options and the compute options.
+    Each accuracy has its 95% interval beside it, as accuracy_low and accuracy_high. A run that box hints taught is
+    marked by box_hints.
+
+    Args:
+        run: a run folder, a loaded `Model` or a trained Learner
+        data: labelled photos, as for `fine_tune`
+
+    Example:
+        evaluate("runs/birds", "photos/")["accuracy"]
     """
     reading, compute = sort_options(options, DataOptions, ComputeOptions)
-    model = run if isinstance(run, Model) else load(run, **compute)
-    return summarise(score(model, held_out_photos(model, data, DataOptions(**reading))[0]))
+    model = as_model(run, compute)
+    figures = summarise(score(model, held_out_photos(model, data, DataOptions(**reading))[0]))
+    return figures | ({"box_hints": True} if model.recipe.box_hints else {})

@@ -1,26 +1,33 @@
 """A saved model at work."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Protocol, Unpack, runtime_checkable
 
 import pandas as pd
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fgvc_fast.data.images import View
-from fgvc_fast.data.prefetch import prefetched
+from fgvc_fast.data.batches import Batch, file_of, read_batches
+from fgvc_fast.data.images import Item, View
+from fgvc_fast.data.photo import Photo
 from fgvc_fast.errors import InputError
+from fgvc_fast.features.extractor import Extractor, Steps
+from fgvc_fast.features.loop import pass_batch_size, run_batches
 from fgvc_fast.inference.format import Saved, read
 from fgvc_fast.inference.hub import local_folder
 from fgvc_fast.inference.predicting import stream_frames
-from fgvc_fast.inference.predictor import Prediction
+from fgvc_fast.inference.predictor import Prediction, Predictor
 from fgvc_fast.options import (
+    ComputeKeywords,
     ComputeOptions,
     PathOptions,
     PredictKeywords,
     PredictOptions,
+    flag,
     sort_options,
     takes,
 )
@@ -28,11 +35,30 @@ from fgvc_fast.runtime.execution import Execution, executing
 from fgvc_fast.runtime.graphs import Replayed
 from fgvc_fast.runtime.precision import choose_device, half_type
 
+CLOSE_CALL = 0.5  # a second class with this share of the first one's probability could be ahead in fp32
 
-def load(run: str | Path, **options: Any) -> "Model":
-    """Open a run folder for prediction: no pickle, no fastai, no network. Takes the compute options."""
+
+@takes(ComputeOptions)
+def load(run: str | Path, **options: Unpack[ComputeKeywords]) -> "Model":
+    """Open a run folder for prediction: no pickle, no fastai, and no network unless it is on the Hub.
+
+    Args:
+        run: a run folder, or hf://USER/NAME
+
+    Example:
+        load("runs/birds").predict("new_photos/")
+    """
     (compute,) = sort_options(options, ComputeOptions)
     return Model(read(local_folder(run)), ComputeOptions(**compute))
+
+
+def _in_half(predictor: Predictor, half: torch.dtype) -> Predictor:
+    """Convert the backbone's weights once, where autocast would convert them at every pass."""
+    for part in predictor.network.pretrained_parts():
+        for layer in part.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                layer.to(half)
+    return predictor
 
 
 class Model:
@@ -41,50 +67,95 @@ class Model:
     def __init__(self, saved: Saved, compute: ComputeOptions) -> None:
         self.saved, self.classes, self.recipe, self.history = saved, saved.classes, saved.recipe, saved.history
         self.device, self.predictor = choose_device(compute.device), saved.predictor.eval().requires_grad_(False)
-        self.predictor.to(self.device).network.place(self.device, compute)
-        backbone = self.predictor.network.backbone
+        network = self.predictor.to(self.device).network
+        network.place(self.device)
+        self.compute, self.ranks, self.batch_size = compute, saved.ranks, pass_batch_size(self.device)
+        self.class_shares = (network.log_prior / network.temperature).softmax(0).cpu()  # of the training data
         self.execution = Execution(half_type(compute.precision, self.device, False, False), compute.compile)
-        if half := self.execution.half:  # once, where autocast would convert them at every pass
-            for layer in backbone.modules():
-                if isinstance(layer, nn.Conv2d | nn.Linear):
-                    layer.to(half)
-        self.class_shares = torch.full((len(self.classes),), 1 / len(self.classes))  # of the training data
-        self.ranks: dict[str, dict[str, str]] = {}  # rank -> label -> taxon, lowest first
-        self.batch_size = 32 if self.device.type == "cuda" else 4
-        self._run = Replayed(self.predictor) if compute.graphs else self.predictor
+        self.extractor = Extractor(
+            Steps(network, self.predictor.crops), saved.source_side, Execution(self.execution.half)
+        )
+
+    @property
+    def fitting_extractor(self) -> Extractor:
+        """The extractor in the precision that heads are fitted in, whose features training has stored."""
+        return replace(self.extractor, execution=Execution(half_type(self.compute.precision, self.device, True, False)))
+
+    @cached_property
+    def _first_try(self) -> tuple[Predictor, Execution, Callable[[Tensor], Sequence[Tensor]]]:
+        """The predictor that meets every photo, how it runs, and its replay."""
+        execution, predictor = self.execution, self.predictor
+        if self.recipe.predict_bf16 and not execution.half:
+            execution = replace(execution, half=self.fitting_extractor.execution.half)
+        if execution.half:
+            predictor = _in_half(copy.deepcopy(predictor), execution.half)
+        return predictor, execution, Replayed(predictor) if self.compute.graphs else predictor
 
     @torch.no_grad()
-    def __call__(self, pixels: torch.Tensor) -> Prediction:
+    def __call__(self, pixels: Tensor) -> Prediction:
         """The prediction for source views as bytes (B, S, S, 3), on the model's device."""
-        with executing(self.execution):
-            return Prediction(*self._run(pixels.to(self.device, non_blocking=True)))
+        return self._predict(Batch([None] * len(pixels), [], pixels.to(self.device)), file_of)
+
+    def _predict(self, batch: Batch, photo_of: Callable[[Any], tuple[Item, int]]) -> Prediction:
+        predictor, execution, replayed = self._first_try
+        closeups = batch.closeups(photo_of) if predictor.network.takes_closeups and predictor.crops else None
+        with executing(execution):
+            found = Prediction(*(predictor(batch.pixels, closeups) if closeups else replayed(batch.pixels)))
+        if execution != self.execution:
+            first, second = found.probabilities.topk(2).values.T
+            for row in (second > CLOSE_CALL * first).nonzero().flatten().tolist():
+                one = batch[row : row + 1]
+                with executing(self.execution):
+                    for column, exact in zip(found, self.predictor(one.pixels, one.closeups(photo_of)), strict=True):
+                        column[row] = exact[0]
+        return found
 
     def batches(
-        self, items: Iterable, view_of: Callable[[Any], View], batch_size: int | None = None
+        self,
+        items: Iterable,
+        view_of: Callable[[Any], View],
+        batch_size: int | None = None,
+        photo_of: Callable[[Any], tuple[Item, int]] = file_of,
     ) -> Iterator[tuple[list, list[View | InputError], Prediction]]:
-        """Read and predict in batches: the items, their views or errors, and a row (on the CPU) for each."""
-        batch_size, side = batch_size or self.batch_size, self.saved.source_side
+        """Read and predict in batches: the items, their views or errors, and a row (on the CPU) for each.
 
-        def attempt(item: Any) -> tuple[Any, View | InputError]:
+        Args:
+            items: anything that `view_of` takes
+            view_of: gives an item's source view, or raises `InputError`
+            batch_size: photos in a batch
+            photo_of: gives an item's photo and the pixels to trim at its bottom, for a small object's close-up
+
+        Example:
+            for paths, views, found in model.batches(paths, lambda path: read_view(path, model.saved.source_side)):
+                print(found.probabilities.argmax(1))
+        """
+
+        def attempt(item: Any) -> View | InputError:
             try:
-                return item, view_of(item)
+                return view_of(item)
             except InputError as error:
-                return item, error
+                return error
 
-        def fetch(batch: list, prediction: Prediction) -> tuple[list, list, Prediction]:
-            return *map(list, zip(*batch, strict=True)), Prediction(*(column.cpu() for column in prediction))  # type: ignore[return-value]
+        batches = read_batches(items, attempt, self.saved.source_side, batch_size or self.batch_size, self.device)
+        for batch, outputs in run_batches(lambda batch: self._predict(batch, photo_of), batches):
+            yield batch.items, batch.views, Prediction(*outputs)
 
-        ready, running = prefetched(attempt, items, ahead=2 * batch_size, threads=16), None
-        while batch := list(itertools.islice(ready, batch_size)):
-            pixels = torch.empty(len(batch), side, side, 3, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
-            for slot, (_, view) in zip(pixels.numpy(), batch, strict=True):
-                slot[:] = view.pixels if isinstance(view, View) else 0
-            finished = running and fetch(*running)
-            running = batch, self(pixels)  # a GPU works on this while the caller handles the batch before
-            if finished:
-                yield finished
-        if running:
-            yield fetch(*running)
+    @torch.no_grad()
+    def stored_predictions(self, photos: Sequence[Photo], title: str) -> Iterator[Prediction]:
+        """Predictions for verified photos, many at a time and on the CPU, from the store of features.
+
+        Args:
+            photos: rows of a verified table
+            title: for the progress bar
+
+        Example:
+            next(model.stored_predictions(learn.dls.valid.items, "Scoring")).probabilities
+        """
+        extracted = self.extractor.features(photos, title)
+        for start in range(0, len(photos), 1024):
+            part = extracted.rows(slice(start, start + 1024))
+            found = self.predictor.conclude(self.extractor.embed(part), part.box, part.found, part.several)
+            yield Prediction(*(column.cpu() for column in found))
 
     @takes(PredictOptions, PathOptions)
     def stream(self, inputs: Any, **options: Unpack[PredictKeywords]) -> Iterator[pd.DataFrame]:
@@ -114,3 +185,25 @@ class Model:
             load("runs/birds").predict("new_photos/", top_k=3, out="found.csv")
         """
         return pd.concat(self.stream(inputs, **options))
+
+
+@runtime_checkable
+class Trained(Protocol):
+    """A Learner, as far as this layer needs to know one."""
+
+    def to_model(self) -> Model:
+        """The model that saving and loading it would give."""
+
+
+Run = str | Path | Model | Trained
+
+
+def as_model(run: Run, compute: Mapping[str, Any]) -> Model:
+    """The model of a run folder or a Learner. Compute options are for a folder, since the others have theirs."""
+    if isinstance(run, str | Path):
+        return load(run, **compute)
+    for name in compute:
+        raise InputError(f"{flag(name)} ({name}=) has no effect on a model that is already loaded. Give it to `load`.")
+    if not isinstance(run, Model | Trained):
+        raise InputError(f"The run must be a run folder, a Model or a trained Learner, not {type(run).__name__}.")
+    return run if isinstance(run, Model) else run.to_model()

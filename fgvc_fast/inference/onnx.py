@@ -30,6 +30,8 @@ OUTPUTS = {
     "unknown": "bool, batch: whether the photo is unlike every class",
     "familiarity": "float32, batch: the score that `unknown` thresholds; higher is more like a known class",
     "embedding": "float32, batch x features: what the classifier reads",
+    "found": "bool, batch: false where no object was cut out, and the whole photo was used",
+    "several": "bool, batch: whether a second object of comparable size stands apart from the first",
 }
 
 

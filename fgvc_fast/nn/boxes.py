@@ -11,7 +11,12 @@ from torch import Tensor
 
 
 def largest_component(mask: Tensor) -> Tensor:
-    """Keep the largest 8-connected region of each mask (B, H, W); of equal ones, the first in reading order.
+    """Keep the largest 8-connected region of each mask (B, H, W); of equal ones, the first in reading order."""
+    return two_largest_components(mask)[0]
+
+
+def two_largest_components(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The largest and the second largest 8-connected region of each mask (B, H, W). Either may be empty.
 
     Squaring the adjacency matrix doubles the length of the paths it covers, so a fixed number of products finds
     every region. No step depends on the data, which keeps the host out of it and lets ONNX hold it.
@@ -25,8 +30,14 @@ def largest_component(mask: Tensor) -> Tensor:
     longest_path = 2 * math.ceil(height / 2) * math.ceil(width / 2)  # a shortest path visits a 2x2 block at most twice
     for _ in range(math.ceil(math.log2(longest_path))):
         reaches = (reaches @ reaches).clamp_(max=1)
-    seed = reaches.float().sum(2).argmax(1)
-    return (reaches.gather(1, seed[:, None, None].expand(-1, 1, height * width)) > 0).reshape(-1, height, width)
+
+    def region(sizes: Tensor) -> Tensor:
+        return reaches.gather(1, sizes.argmax(1)[:, None, None].expand(-1, 1, height * width))[:, 0] > 0
+
+    sizes = reaches.float().sum(2)
+    first = region(sizes)
+    second = region(sizes * ~first) & ~first
+    return first.reshape(-1, height, width), second.reshape(-1, height, width)
 
 
 def mask_bounds(mask: Tensor) -> Tensor:
@@ -51,6 +62,17 @@ def nest_boxes(inner: Tensor, outer: Tensor) -> Tensor:
     """Boxes (B, P, 4) given within the crops of `outer` (B, 4), as boxes of the whole image."""
     start, end = outer[:, None].chunk(2, -1)
     return start.repeat(1, 1, 2) + inner * (end - start).repeat(1, 1, 2)
+
+
+def boxes_within(boxes: Tensor, outer: Tensor) -> Tensor:
+    """The reverse of `nest_boxes`."""
+    start, end = outer[:, None].chunk(2, -1)
+    return (boxes - start.repeat(1, 1, 2)) / (end - start).repeat(1, 1, 2)
+
+
+def box_sides(boxes: Tensor) -> Tensor:
+    """The side of a square of each box's (..., 4) area."""
+    return (boxes[..., 2:] - boxes[..., :2]).prod(-1).sqrt()
 
 
 def paired_iou(first: Tensor, second: Tensor) -> Tensor:

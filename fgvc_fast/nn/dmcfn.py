@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import roi_pool
 
-from fgvc_fast.nn.backbone import Backbone
+from fgvc_fast.nn.backbone import Backbone, Features
 from fgvc_fast.nn.boxes import resize, scale_boxes
 from fgvc_fast.nn.fusion import RegularisedFusion
-from fgvc_fast.nn.localisers import scores_to_boxes
-from fgvc_fast.nn.network import Network, Probe, Views
+from fgvc_fast.nn.locating import locate_in
+from fgvc_fast.nn.network import Network, Views
 from fgvc_fast.nn.sbblock import AnyBatchNorm
 from fgvc_fast.recipes import Recipe
 
@@ -57,9 +57,9 @@ class DMCFN(Network):
     While `joint` is off each network learns from its own loss alone, and the fusion from their detached features.
     """
 
-    def __init__(self, recipe: Recipe, classes: int) -> None:
-        super().__init__(backbone := Backbone(recipe.backbone, recipe.batch_norm), classes)
-        self.raw_side, self.joint = backbone.fit_side(recipe.size), True
+    def __init__(self, recipe: Recipe, classes: int, backbone: Backbone) -> None:
+        super().__init__(backbone, classes)
+        self.raw_side, self.joint, self.layer = backbone.fit_side(recipe.size), True, recipe.layer
         pooled = backbone.tap(recipe.layer or 16, learns=True) * BINS * BINS
         self.map_classifier = nn.Linear(backbone.num_features, classes)
         self.coarse = Coarse()
@@ -75,8 +75,8 @@ class DMCFN(Network):
         self.classifier = nn.Linear(WIDTH if self.fusion else len(self.alone) * WIDTH, classes)
         self.branch_weights = dict.fromkeys(("raw", *self.alone, "fused"), 1)
 
-    def forward(self, source: Tensor) -> Views:
-        raw = self.backbone(resize(source, self.raw_side))
+    def forward(self, source: Tensor, raw: Features | None = None) -> Views:
+        raw = raw or self.backbone(resize(source, self.raw_side))
         return Views(source, raw, raw.pooled, {"raw": self.map_classifier(raw.pooled)})
 
     def find_object(self, views: Views) -> Tensor:
@@ -85,8 +85,7 @@ class DMCFN(Network):
         evidence = (weights - weights.mean(0))[views.logits["raw"].argmax(1)]
         activation = (self.backbone.by_cell(views.raw.grid) * evidence[..., None, None]).sum(1, keepdim=True)
         lowest, highest = activation.amin((2, 3), keepdim=True), activation.amax((2, 3), keepdim=True)
-        views.scores = scores = activation - torch.lerp(lowest, highest, CAM_THRESHOLD)
-        return scores_to_boxes(scores)
+        return locate_in(views, activation - torch.lerp(lowest, highest, CAM_THRESHOLD))
 
     def see_object(self, views: Views, boxes: Tensor) -> None:
         features = {"coarse": self.coarse(resize(views.source, self.raw_side))}
@@ -101,9 +100,11 @@ class DMCFN(Network):
         if self.training and self.joint and self.fusion:
             views.penalties["correlation"] = PENALTY_WEIGHT * self.fusion.penalty()
 
-    def probes(self, crops: bool) -> list[Probe]:
-        probes: list[Probe] = [(self.map_classifier, lambda source: [self(source).embedding])]
-        return probes + [(self.classifier, lambda source: [self.infer(source, True).embedding])] * crops
+    def settings(self, crops: bool) -> tuple:
+        return self.raw_side, self.layer
+
+    def head(self, crops: bool) -> list[nn.Module]:
+        return [*self.alone.values(), self.classifier] if crops else [self.map_classifier]
 
     def classifiers(self) -> list[nn.Linear]:
         return [self.map_classifier, self.classifier, *self.alone.values()]  # type: ignore[list-item]

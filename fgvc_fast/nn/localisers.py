@@ -9,21 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fgvc_fast.nn.backbone import Features
-from fgvc_fast.nn.boxes import largest_component, mask_bounds, resize
+from fgvc_fast.nn.boxes import resize
 from fgvc_fast.nn.coordinate_attention import CoordinateAttention
+from fgvc_fast.nn.locating import MapLocaliser, scores_to_boxes
 from fgvc_fast.nn.readout import Readout
 from fgvc_fast.nn.sbaspp import SBASPP
 
-MOST_CELLS = 16  # a side; finer maps are pooled, since finding regions costs the cube of the cell count
+__all__ = ["AOLM", "CAOLM", "above_mean", "above_quadrant_mean", "scores_to_boxes"]
+
 SHARPNESS = 10  # readout scores, where the object is about 1 above the background, to logits
-
-
-def scores_to_boxes(scores: Tensor, refine: int = 1) -> Tensor:
-    """Boxes (B, 4) from score maps. With `refine` > 1 their edges fall where the interpolated score crosses zero."""
-    scores = resize(scores.detach().float(), min(scores.shape[-1], MOST_CELLS))
-    agreed = scores.amin(1, keepdim=True)
-    kept = torch.where(largest_component(scores[:, 0] > 0)[:, None], agreed, -agreed.abs())
-    return mask_bounds(resize(kept, kept.shape[-1] * refine)[:, 0] > 0)
 
 
 def above_mean(maps: Tensor) -> Tensor:
@@ -37,17 +31,15 @@ def above_quadrant_mean(maps: Tensor) -> Tensor:
     return torch.cat(halves, -2)
 
 
-class AOLM(nn.Module):
+class AOLM(MapLocaliser):
     """MMAL-Net's localiser: the channel sums of the last two blocks, each against its mean."""
-
-    refine = 1
 
     def forward(self, features: Features) -> Tensor:
         earlier = resize(features.tapped.float().sum(1, keepdim=True), features.saliency.shape[-1])
         return above_mean(torch.cat([features.saliency[:, None], earlier], 1))
 
 
-class CAOLM(nn.Module):
+class CAOLM(MapLocaliser):
     """SB-ASPP and coordinate attention on detached features, then a threshold.
 
     With `channel_sums`, the maps are the paper's: the channel sums before and after the attention, by quadrant.

@@ -1,30 +1,20 @@
-"""A linear map from one cell's features to "object or background", fitted without box labels."""
-
-from typing import Any
+"""A linear map from one cell's features to "object or background", fitted to seed cells."""
 
 import torch
 from torch import Tensor, nn
 
-SEED_LEVEL = 0.65  # cells this many deviations above their photo's mean saliency count as object
 RIDGE = 0.01  # as a share of the features' largest variance
 THRESHOLD = 0.35  # as a share of a map's peak
-_FORMAT_1 = {"evenness": 0.0, "threshold": 0.3}  # what models saved without these two buffers were trained with
-
-
-def salient_cells(saliency: Tensor) -> Tensor:
-    """The cells of maps (N, H, W) that stand for the object. Edges, which padding makes salient, need more."""
-    deviations = (saliency - saliency.mean((1, 2), keepdim=True)) / (saliency.std((1, 2), keepdim=True) + 1e-12)
-    down, across = (torch.linspace(-1, 1, side, device=saliency.device).square() for side in saliency.shape[1:])
-    outwards = down[:, None] + across
-    return deviations - (outwards - outwards.mean()) > SEED_LEVEL
+EMPTY = 0.5  # a map whose peak is below this share of the usual one shows no object
+RESEED = 0.7  # as a share of a map's peak: the cells that seed the next round
 
 
 class Readout(nn.Module):
-    """Regresses the backbone's own saliency on its features, over many photos at once.
+    """Regresses seed cells on the features, over many photos at once. The seeds come from saliency, labels or boxes.
 
-    One direction has to serve every photo, so it keeps what the salient cells share, the kind of object, and drops
-    what drew the backbone's eye in a single photo. Each cell's features are first brought to unit length, or the few
-    strongest cells of a CNN would be all that passes the threshold. Until it is fitted every map is empty.
+    One direction has to serve every photo, so it keeps what the seeds share, the kind of object, and drops what drew
+    the eye in a single photo. Each cell's features are first brought to unit length, or the few strongest cells of a
+    CNN would be all that passes the threshold. Until it is fitted every map is empty.
     """
 
     centre: Tensor
@@ -33,6 +23,7 @@ class Readout(nn.Module):
     offset: Tensor
     evenness: Tensor  # the power of their length by which features are divided
     threshold: Tensor
+    least_peak = 0.0  # from the run's choice
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -43,39 +34,43 @@ class Readout(nn.Module):
         self.register_buffer("evenness", torch.ones(()))
         self.register_buffer("threshold", torch.tensor(THRESHOLD))
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        for name, value in _FORMAT_1.items():
-            state_dict.setdefault(prefix + name, torch.tensor(value))
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        for name, value in _FORMAT_1.items():
-            state["_buffers"].setdefault(name, state["_buffers"]["offset"].new_full((), value))
-        super().__setstate__(state)
-
     @property
     def fitted(self) -> bool:
         """Whether `fit` has run."""
         return bool(self.direction.any())
 
-    def fit(self, grids: Tensor, saliency: Tensor) -> None:
-        """Fit to feature maps (N, C, H, W) and their saliency (N, H, W). Background then averages 0 and object 1."""
-        salient = salient_cells(saliency).flatten()
-        if not salient.any():
+    def fit(self, grids: Tensor, seeds: Tensor, *, background: Tensor | None = None, rounds: int = 0) -> None:
+        """Fit to feature maps (N, C, H, W) and their seeds (N, H, W). Background then averages 0 and object 1.
+
+        The cells' covariance is taken from `background`, if given. Each of `rounds` fits again to the cells that the
+        last fit was surest of, which finds the objects that the seeds missed and drops seeds in empty frames.
+        """
+        if not seeds.any() or seeds.all():
             return
-        even = grids / self._lengths(grids)
+        reference = grids if background is None else background
+        even = reference / self._lengths(reference)
         self.centre.copy_(even.mean((0, 2, 3)))
         self.spread.copy_(even.var((0, 2, 3)).mean().sqrt() + 1e-12)
-        cells = self.standardise(grids).movedim(1, -1).flatten(0, 2)
-        covariance = (cells.T @ cells / len(cells)).double()
-        leading = covariance.diagonal()
-        for _ in range(20):  # power iteration: a full decomposition takes seconds at 2048 channels
-            leading = covariance @ leading / leading.norm()
-        covariance.diagonal().add_(RIDGE * leading.norm())
-        inside, outside = cells[salient].mean(0), cells[~salient].mean(0)
-        direction = torch.linalg.solve(covariance, (inside - outside).double()).float()
-        self.direction.copy_(direction / (direction @ (inside - outside)))
-        self.offset.copy_(self.direction @ outside)
+        cells = self.standardise(grids).movedim(1, -1)
+        factor = _shrunk_factor(
+            (cells if background is None else self.standardise(background).movedim(1, -1)).flatten(0, 2)
+        )
+        for _ in range(rounds + 1):
+            inside, outside = cells[seeds].mean(0), cells[~seeds].mean(0)
+            direction = (
+                torch.cholesky_solve((inside - outside).cpu().double()[:, None], factor)[:, 0].float().to(cells.device)
+            )
+            self.direction.copy_(direction / (direction @ (inside - outside)))
+            self.offset.copy_(self.direction @ outside)
+            objectness = cells @ self.direction - self.offset
+            peaks = objectness.amax((1, 2), keepdim=True)
+            seeds = (objectness > RESEED * peaks) & (peaks > EMPTY * peaks.median())
+            if not seeds.any():
+                break
+
+    def least_peak_for(self, grids: Tensor) -> float:
+        """The peak below which a map is empty, going by the maps of `grids`."""
+        return EMPTY * self._objectness(self.standardise(grids)).amax((1, 2, 3)).median().item()
 
     def _lengths(self, grid: Tensor) -> Tensor:
         return (grid.norm(dim=1, keepdim=True) + 1e-12) ** self.evenness
@@ -89,7 +84,22 @@ class Readout(nn.Module):
         lengths = lengths.mean((2, 3), keepdim=True) if keep_contrast else lengths
         return torch.addcdiv(-self.centre[:, None, None] / self.spread, grid, lengths * self.spread)
 
+    def _objectness(self, standardised: Tensor) -> Tensor:
+        return (standardised * self.direction[:, None, None]).sum(1, keepdim=True) - self.offset
+
     def forward(self, standardised: Tensor) -> Tensor:
         """Scores (B, 1, H, W), positive on the object."""
-        objectness = (standardised * self.direction[:, None, None]).sum(1, keepdim=True) - self.offset
-        return objectness - self.threshold * objectness.amax((2, 3), keepdim=True)
+        objectness = self._objectness(standardised)
+        peak = objectness.amax((2, 3), keepdim=True)
+        level = self.threshold * peak
+        return objectness - (level.masked_fill(peak < self.least_peak, self.least_peak) if self.least_peak else level)
+
+
+def _shrunk_factor(cells: Tensor) -> Tensor:
+    """The Cholesky factor of the covariance of centred `cells` (N, C), with a ridge. On the CPU, which has float64."""
+    covariance = (cells.T @ cells / len(cells)).cpu().double()
+    leading = covariance.diagonal()
+    for _ in range(20):  # power iteration: a full decomposition takes seconds at 2048 channels
+        leading = covariance @ leading / (leading.norm() + 1e-30)
+    covariance.diagonal().add_(RIDGE * leading.norm() + 1e-12)
+    return torch.linalg.cholesky(covariance)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
 
+from fgvc_fast.errors import InputError
 from fgvc_fast.options.fields import check_values, option
 
 
@@ -11,7 +12,7 @@ from fgvc_fast.options.fields import check_values, option
 class ComputeOptions:
     """Where and how a network runs."""
 
-    device: str | None = option(None, "cpu, cuda or cuda:N; a GPU if there is one")
+    device: str | None = option(None, "cpu, cuda, cuda:N or mps; a GPU if there is one")
     precision: str = option(
         "auto",
         "number format of the backbone; auto is half precision on a GPU, and for training on a CPU with native bf16",
@@ -40,6 +41,13 @@ class StartOptions:
     weights: str | None = option(None, "a local file of the backbone's weights, in place of the download")
     pretrained: bool = option(True, "start from pretrained weights; switch off only for tests")
     start: str | None = option(None, "a run folder to fine-tune further, on more photos or other classes")
+    replace_classes: bool = option(False, "with --start, keep only the new data's classes")
+
+    def __post_init__(self) -> None:
+        if self.start and self.weights:
+            raise InputError("--weights (weights=) has no effect beside --start, whose run has its own. Leave it out.")
+        if self.replace_classes and not self.start:
+            raise InputError("--replace-classes (replace_classes=) has no effect without --start. Leave it out.")
 
 
 class StartKeywords(TypedDict, total=False):
@@ -48,6 +56,7 @@ class StartKeywords(TypedDict, total=False):
     weights: str | Path | None
     pretrained: bool
     start: str | Path | None
+    replace_classes: bool
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from fgvc_fast.report.text import literal
+from fgvc_fast.drawing.text import literal
 
 LINE_COLOUR = "#2563a8"
 PANEL = (5.2, 3.6)  # inches

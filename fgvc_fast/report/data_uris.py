@@ -7,8 +7,8 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from fgvc_fast.data.images import read_view
+from fgvc_fast.drawing.pictures import draw_photo
 from fgvc_fast.errors import InputError
-from fgvc_fast.report.pictures import draw_photo
 
 TILE_PIXELS, TILE_DPI = 360, 130
 

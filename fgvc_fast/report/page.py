@@ -11,15 +11,17 @@ from matplotlib.figure import Figure
 from fgvc_fast.data.prepare import prepare
 from fgvc_fast.data.rows import BOX
 from fgvc_fast.data.sources import Data
+from fgvc_fast.drawing import pictures
 from fgvc_fast.errors import InputError
 from fgvc_fast.files import replacing
 from fgvc_fast.inference.evaluate import FOUND_BOX, held_out_photos, reliability, score, summarise
-from fgvc_fast.inference.model import Model, load
+from fgvc_fast.inference.model import Run, as_model
+from fgvc_fast.inference.untuned import untuned_extractor
 from fgvc_fast.options import ComputeOptions, DataOptions, sort_options
-from fgvc_fast.report import charts, pictures, tables
+from fgvc_fast.report import charts, tables
 from fgvc_fast.report.data_uris import figure_uri, photo_uri
 from fgvc_fast.report.passes import where_it_looks
-from fgvc_fast.report.suspects import find_suspects, untuned_backbone
+from fgvc_fast.report.suspects import find_suspects
 
 # How many of each the page shows. Only the table of classes grows with the data.
 SHOWN = {"classes": 12, "pairs": 6, "mistakes": 15, "looks": 8, "suspects": 15, "listed": 500}
@@ -68,9 +70,9 @@ class Report:
     - `figures`: the plots "classes", "reliability" and, if the run took steps, "training".
     """
 
-    def __init__(self, run: str | Path | Model, data: Data, **options: Any) -> None:
+    def __init__(self, run: Run, data: Data, **options: Any) -> None:
         reading, compute = sort_options(options, DataOptions, ComputeOptions)
-        self.model = model = run if isinstance(run, Model) else load(run, **compute)
+        self.model = model = as_model(run, compute)
         table, self.left_out = held_out_photos(model, data, DataOptions(**reading))
         self.scored = scored = score(model, table)
         self.summary = summarise(scored)
@@ -84,9 +86,9 @@ class Report:
             self.figures["training"] = charts.training_curves(model.history)
 
         photos = prepare(data, DataOptions(**reading), side=model.saved.source_side, make_split=False, strict=False)
-        labelled, backbone = photos.table[photos.table.split != "test"], untuned_backbone(model)
-        self.name, self.checked, self.features_tuned = photos.name, len(labelled), backbone is None
-        self.suspects = find_suspects(model, backbone or model.predictor.network.backbone, labelled)
+        labelled, untuned = photos.table[photos.table.split != "test"], untuned_extractor(model)
+        self.name, self.checked, self.features_tuned = photos.name, len(labelled), untuned is None
+        self.suspects = find_suspects(untuned or model.fitting_extractor, labelled)
 
     @cached_property
     def _html(self) -> str:

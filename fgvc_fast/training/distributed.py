@@ -6,11 +6,13 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from fastai.callback.core import Callback
+from fastai.learner import Learner
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fgvc_fast.callbacks.branches import BranchLosses
@@ -36,13 +38,24 @@ def join(device_name: str | None) -> torch.device:
     return device
 
 
-def agreed(value: Value) -> Value:
+def broadcast(value: Value) -> Value:
     """The first process's `value`, once every process has got this far."""
     box = [value]
     if dist.is_initialized():
         dist.broadcast_object_list(box)
         dist.barrier()
     return box[0]
+
+
+def barrier() -> None:
+    """Wait for the other processes."""
+    broadcast(None)
+
+
+def broadcast_state(module: nn.Module) -> None:
+    """Give every process the first one's weights and buffers."""
+    for tensor in module.state_dict().values() if dist.is_initialized() else ():
+        dist.broadcast(tensor, 0)
 
 
 class _InStep(Callback):
@@ -60,7 +73,7 @@ class _InStep(Callback):
 
 
 @contextmanager
-def parallel(learn: Any) -> Iterator[None]:
+def parallel(learn: Learner) -> Iterator[None]:
     """Train under DDP.
 
     The raw pass goes through the wrapper, which arms the gradient averaging; the crops' passes share its weights
@@ -75,5 +88,4 @@ def parallel(learn: Any) -> Iterator[None]:
             yield
     finally:
         learn.model = network
-    for buffer in network.state_dict().values():
-        dist.broadcast(buffer, 0)  # BatchNorm statistics are each process's own until now
+    broadcast_state(network)  # BatchNorm statistics are each process's own until now

@@ -1,140 +1,123 @@
-"""`fine_tune` from end to end: resume or begin, plan, frozen stage, steps, save."""
+"""`fine_tune` from end to end: find the objects, plan, fit the head, take the steps, save."""
 
-import time
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-import torch
 from fastai.callback.core import Callback
 
-from fgvc_fast.callbacks.checkpoint import Checkpoint, Restore
-from fgvc_fast.callbacks.schedule import Plan, Schedule
 from fgvc_fast.errors import DivergedError, InputError
-from fgvc_fast.files import remove
-from fgvc_fast.inference.format import read, write
+from fgvc_fast.features.extractor import Extractor
+from fgvc_fast.files import claim_folder, remove
+from fgvc_fast.inference.format import read, read_settings
 from fgvc_fast.options import RunOptions
 from fgvc_fast.progress import is_first_process, say
-from fgvc_fast.training.distributed import agreed
-from fgvc_fast.training.passes import calibrate, fit_classifiers, fit_readout
-from fgvc_fast.training.planning import duration, fit_batch_to_memory, make_plan
-from fgvc_fast.training.run_folder import PROBLEMS, RunFolder, choose_folder, identify
-from fgvc_fast.training.saving import DESCRIBED_PHOTOS, check_rebuildable, to_saved
+from fgvc_fast.training import identity, saving, stages
+from fgvc_fast.training.announcing import announce, announce_score
+from fgvc_fast.training.distributed import barrier
+from fgvc_fast.training.fitting import Call, Outcome, train
+from fgvc_fast.training.old_split import with_old_split
+from fgvc_fast.training.run_folder import RunFolder, choose_folder, trained_state
 
-PROBLEMS_SHOWN = 20
+if TYPE_CHECKING:
+    from fgvc_fast.training.learner import FgvcLearner
 
 
-def run_fine_tuning(learn: Any, options: RunOptions, cbs: list[Callback], began: float) -> None:
+def run_fine_tuning(learn: "FgvcLearner", options: RunOptions, cbs: list[Callback], began: float) -> None:
     """Train `learn` by its recipe. With `options.out`, checkpoint there, resume from there and save there."""
-    recipe, photos = learn.recipe, learn.dls.photos
-    run = checkpoint = None
-    if recipe.epochs:
-        learn.check_steps(recipe.epochs)
-    if options.out:
-        check_rebuildable(learn)
-        run = RunFolder(choose_folder(options.out, photos), identify(learn, recipe, options.minutes))
-        if run.folder.resolve() == learn.started_from:
-            raise InputError(f"--out is the --start folder, {run.folder}, whose model would be lost. Choose another.")
-        learn.run_folder = run.folder
-        if options.overwrite and is_first_process():
-            run.clear()
-        agreed(None)
-        if run.finished():
-            return _reopen(learn, run)
-        checkpoint = run.read_checkpoint()
-        agreed(None)
-        if is_first_process():
-            run.list_problems(photos)
-    _announce(learn, run.folder if run else None)
-
-    fixed, done = (Plan(**checkpoint["plan"]), checkpoint["done"]) if checkpoint else (None, 0)
-    if fixed:
-        learn.dls.set_batch_size(fixed.batch_size)
-    else:
-        fit_readout(learn)
-    learn.freeze_to(recipe.frozen_groups)
-    if recipe.epochs and not fixed:
-        fit_batch_to_memory(learn)
-    frozen_stage = not checkpoint and (recipe.warm_start or not recipe.epochs)
-    # Later probes read layers that are still random, which serves only a run without steps.
-    probes = learn.network.probes(learn.crops)[: 1 if recipe.epochs else None] if frozen_stage else []
-    passed = learn.dls.train.n * len(probes)
-    if recipe.epochs:
-        passed += learn.dls.train.n if recipe.refit else min(learn.dls.train.n, DESCRIBED_PHOTOS) * bool(run)
-
-    frozen, stop = None, None
-    with learn.replaying() if recipe.epochs else nullcontext():
-        left = options.minutes and options.minutes * 60 - (time.monotonic() - began)
-        plan, seconds = make_plan(learn, recipe.epochs, passed, left, fixed, done)
-        _announce_plan(plan, done, seconds, learn.dls.device)
-        if probes:
-            frozen = fit_classifiers(learn, probes, recipe.label_smoothing if plan.steps else 0)
-        learn.record_fitting(tuned=bool(plan.steps))
-        if plan.steps:
-            frozen, cbs = None, [Schedule(plan, recipe, done), *cbs, *([Restore(checkpoint)] if checkpoint else [])]
-            if run and is_first_process():
-                cbs.append(Checkpoint(run.checkpoint, run.identity, options.checkpoint_seconds, began))
-            del checkpoint
-            torch.manual_seed(recipe.seed)
-            try:
-                learn.run_epochs(plan.epochs, lr=recipe.lr, cbs=cbs, reset_opt=True)
-                if recipe.refit:
-                    frozen = fit_classifiers(learn, learn.network.probes(learn.crops)[-1:])
-            except (KeyboardInterrupt, DivergedError) as error:
-                stop = error
-    _finish(learn, run, frozen, stop)
+    recipe, photos, call = learn.recipe, learn.photos, Call(options, cbs, began)
+    if steps := recipe.epochs + recipe.freeze_epochs:
+        learn._check_steps(steps)
+    if learn.dls.train.ranks > 1 and steps and (recipe.freeze_epochs or recipe.tuned_blocks):
+        raise InputError("--freeze-epochs and --tuned-blocks work in one process only. Run without the launcher.")
+    stages.check_start(learn, steps=bool(steps))
+    with learn.added_cbs(cbs):
+        extractor = learn.extractor()
+    if not options.out:
+        announce(photos, None, extractor.device, recipe, learn.suited is not None)
+        return _finish(learn, call, train(learn, extractor, call))
+    saving.check_rebuildable(extractor)
+    with held_folder(choose_folder(options.out, photos), learn) as folder:
+        run = _open(learn, folder, call)
+        if run.is_finished(call.identity):
+            return _reopen(learn, extractor, call, run)
+        call.checkpoint = run.resumable(call.identity)
+        barrier()
+        listed = run.list_problems(photos.problems) if is_first_process() else None
+        announce(learn.photos, listed, extractor.device, recipe, learn.suited is not None)
+        _finish(learn, call, train(learn, extractor, call))
 
 
-def _finish(learn: Any, run: RunFolder | None, frozen: Any, stop: BaseException | None) -> None:
-    learn.interrupted = isinstance(stop, KeyboardInterrupt)
-    if learn.interrupted:
-        say("Interrupted. Keeping the model as it is now; the same call resumes from the last checkpoint.")
-    held_out, accuracy = calibrate(learn)
-    say(f"Validation accuracy: {accuracy:.1%} on {len(held_out):,} photos.")
-    if run and is_first_process():
-        about = {"identity": run.identity, "finished": stop is None}
-        write(
-            to_saved(learn, held_out, frozen=frozen, most_photos=100 if stop else DESCRIBED_PHOTOS, run=about),
-            run.folder,
-        )
-        if stop is None:
-            remove(run.checkpoint)
-        say(f"Saved the model in {run.folder}.")
-    if isinstance(stop, DivergedError):
-        raise stop
-    if stop is None:
-        agreed(None)
+@contextmanager
+def held_folder(folder: Path, learn: "FgvcLearner") -> Iterator[Path]:
+    """Claim the run folder, in the one process that writes."""
+    if learn.start and folder.resolve() == learn.start.folder:
+        raise InputError(f"--out is the --start folder, {folder}, whose model would be lost. Choose another.")
+    with claim_folder(folder, inputs=learn.photos.files) if is_first_process() else nullcontext():
+        yield folder
 
 
-def _reopen(learn: Any, run: RunFolder) -> None:
+def _open(learn: "FgvcLearner", folder: Path, call: Call) -> RunFolder:
+    """Read the folder, and work out what call this is."""
+    call.run = run = RunFolder(folder, call.options.overwrite)
+    learn.run_folder, own = folder, learn.saves.get(folder.resolve())
+    unchanged = own and own.origin and own.state == trained_state(learn.network)
+    began_as = own.origin if own and own.origin and unchanged else identity.origin(learn)
+    earlier = None if run.overwrite else run.earlier_identity()
+    if (
+        earlier
+        and "state" not in earlier
+        and (photos := with_old_split(learn.photos, learn.recipe.seed, earlier["data"]))
+    ):
+        learn.dls.take(photos)
+    call.identity = identity.identify(learn, began_as, call.cbs, call.options.minutes)
+    return run
+
+
+def _reopen(learn: "FgvcLearner", extractor: Extractor, call: Call, run: RunFolder) -> None:
     saved = read(run.folder)
-    learn.network.load_state_dict(saved.predictor.network.state_dict())
-    learn.record_fitting(tuned=saved.tuned)
+    network = saved.predictor.network
+    stages.follow(learn, extractor, network.choice)
+    learn.network.load_state_dict(network.state_dict())
+    learn.network.takes_closeups = network.takes_closeups
+    learn.fitted, learn.calibrated, learn.tuned = saved.fitted, saved.calibrated, saved.tuned
     learn.history, learn.interrupted = saved.history, False
-    if is_first_process():
-        remove(run.checkpoint)
+    _note_save(learn, call, run, read_settings(run.folder)["weights_crc32"])
     say(f"{run.folder} already holds this run, finished; using its model. --overwrite (overwrite=True) starts again.")
 
 
-def _announce(learn: Any, folder: Path | None) -> None:
-    photos, device = learn.dls.photos, learn.dls.device
-    say(f"Data: {photos.summary()}.")
-    for problem in photos.problems[:PROBLEMS_SHOWN]:
-        say(f"  {problem}")
-    if len(photos.problems) > PROBLEMS_SHOWN:
-        where = folder / PROBLEMS if folder else "`fgvc check`"
-        say(f"  and {len(photos.problems) - PROBLEMS_SHOWN:,} more, in {where}")
-    threads = torch.get_num_threads()
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{threads} thread{'s' * (threads > 1)}"
-    say(f"Device: {device} ({name}). Backbone: {learn.recipe.backbone}.")
+def _note_save(learn: "FgvcLearner", call: Call, run: RunFolder, checksum: int | None) -> None:
+    began_as = {name: call.identity[name] for name in identity.ORIGIN}
+    learn.saves[run.folder.resolve()] = saving.Save(checksum, trained_state(learn.network), began_as)
 
 
-def _announce_plan(plan: Plan, done: int, seconds: float, device: torch.device) -> None:
-    work = (
-        f"{plan.steps:,} steps of {plan.batch_size} photos in {plan.epochs} epoch{'s' * (plan.epochs > 1)}"
-        if plan.steps
-        else "the frozen stage only"
-    )
-    say(f"Plan: {work}{f', resuming at step {done:,}' if done else ''}; about {duration(seconds)}.")
-    if plan.steps and device.type == "cpu":
-        say("On a CPU, --preset fast --epochs 0 gives a useful model far sooner.")
+def _finish(learn: "FgvcLearner", call: Call, outcome: Outcome) -> None:
+    extractor, stop, run = outcome.extractor, outcome.stop, call.run
+    learn.interrupted = isinstance(stop, KeyboardInterrupt)
+    if stop:
+        learn.opt = None
+        stages.free_memory()
+    if learn.interrupted:
+        say("Interrupted. Keeping the model as it is now; the same call resumes from the last checkpoint.")
+    if learn.tuned and (stop or not stages.earlier_bank(learn)):
+        stages.calibrate(learn, extractor)
+    announce_score(saving.validation_score(learn, extractor), learn.dls.valid.n, outcome.refitted)
+    if run and is_first_process():
+        _save(learn, call, run, extractor, finished=stop is None)
+    if isinstance(stop, DivergedError):
+        raise stop
+    if stop is None:
+        barrier()
+
+
+def _save(learn: "FgvcLearner", call: Call, run: RunFolder, extractor: Extractor, finished: bool) -> None:
+    if not finished and run.has_model and not run.holds_own_model(call.identity):
+        say(f"The earlier model in {run.folder} stays until this run has finished.")
+        return _note_save(learn, call, run, None)
+    saved = saving.to_saved(learn, extractor, hurried=not finished)
+    saved.run = {"identity": call.identity, "finished": finished}
+    _note_save(learn, call, run, saving.write_run(saved, run.folder))
+    if finished:
+        remove(run.checkpoint_file)
+    say(f"Saved the model in {run.folder}.")

@@ -15,8 +15,10 @@ from fgvc_fast.recipes import Recipe
 
 def split_by_depth(network: Network) -> list[list[nn.Parameter]]:
     """fastai's parameter groups: the backbone's sixths, then all new layers. `freeze` leaves the last trainable."""
-    new = [weight for name, weight in network.named_parameters() if not name.startswith("backbone.")]
-    return [*network.backbone.depth_groups(), new]
+    *lower, top = network.backbone.depth_groups()
+    copied = [weight for part in network.pretrained_parts()[1:] for weight in part.parameters()]
+    pretrained = {*network.backbone.parameters(), *copied}
+    return [*lower, top + copied, [weight for weight in network.parameters() if weight not in pretrained]]
 
 
 def rate_shares(recipe: Recipe, backbone: Backbone) -> list[float]:

@@ -3,34 +3,47 @@
 import hashlib
 import os
 import pickle
-import re
-from dataclasses import asdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
 
-from fgvc_fast.callbacks.checkpoint import CHECKPOINT_FORMAT
-from fgvc_fast.callbacks.crops import ObjectCrop, PartCrops
 from fgvc_fast.data.prepare import Photos
+from fgvc_fast.data.problems import Problem
+from fgvc_fast.data.rows import BOX
+from fgvc_fast.data.sources import Source
 from fgvc_fast.errors import InputError
-from fgvc_fast.files import remove
-from fgvc_fast.inference.format import SETTINGS, WEIGHTS, read_settings
+from fgvc_fast.features.store import checksum
+from fgvc_fast.files import recover, remove
+from fgvc_fast.inference.format import FORMAT, SETTINGS, WEIGHTS, read_settings, settings_file
 from fgvc_fast.inference.sheets import write_sheet
+from fgvc_fast.nn.network import Network
 from fgvc_fast.options import flag
-from fgvc_fast.recipes import Recipe
+from fgvc_fast.recipes import PRESETS, Recipe
 
 CHECKPOINT, PROBLEMS = "checkpoint.pt", "problems.csv"
-_START_AGAIN = "Choose another --out, or start again with --overwrite (overwrite=True)."
+START_AGAIN = "Choose another --out, or start again with --overwrite (overwrite=True)."
+_CHECKPOINT_KEYS = {"format", "identity", "plan", "done", "history", "network", "optimizer"}
+_NAMES = {
+    "data": "the data (photos, labels or split)",
+    "augment": "the augmentation",
+    "weights": "the starting weights",
+    "state": "the starting weights",
+    "start": "--start or --replace-classes",
+    "crops": "the crop callbacks",
+    "callbacks": "the callbacks",
+    "functions": "loss_func or opt_func",
+    "ranks": "--ranks",
+}
 
 
-def choose_folder(out: str | Path | None, photos: Photos) -> Path:
+def choose_folder(out: str | Path | None, source: Source | Photos) -> Path:
     """`out`, or runs/<data name>; never a place among the photos."""
-    folder = Path(out or Path("runs") / photos.name).expanduser()
-    homes = {
-        Path(home).resolve() for home in {*map(os.path.dirname, photos.table.path), *filter(None, [photos.folder])}
-    }
+    folder = Path(out or Path("runs") / source.name).expanduser()
+    places = {*map(os.path.dirname, filter(None, source.table.path)), *filter(None, [source.folder])}
+    homes = {Path(home).resolve() for home in places}
     inside = [home for home in (folder.resolve(), *folder.resolve().parents) if home in homes]
     if inside and out:
         raise InputError(
@@ -39,76 +52,120 @@ def choose_folder(out: str | Path | None, photos: Photos) -> Path:
     return inside[-1].parent / folder if inside else folder
 
 
-def identify(learn: Any, recipe: Recipe, minutes: float | None) -> dict[str, Any]:
-    """All that decides a run's result. The photos count by content, so they may move."""
-    table = learn.dls.photos.table
-    rows = table.loc[table.split != "test", ["digest", "label", "split", "trim"]].to_csv(index=False)
-    augment = re.sub(r" at 0x\w+", "", repr(learn.dls.own_augmentation))
-    return {
-        **asdict(recipe),
-        "minutes": minutes,
-        "data": hashlib.sha256(rows.encode(errors="replace")).hexdigest(),
-        "augment": hashlib.sha256(augment.encode()).hexdigest(),
-        "weights": learn.origin,
-        "crops": sorted(cb.name for cb in learn.cbs if isinstance(cb, ObjectCrop | PartCrops)),
-        "processes": learn.dls.train.ranks,
-    }
+def data_digest(table: pd.DataFrame, boxes: bool = False) -> str:
+    """A name for the photos that a run learns from. They count by content, so they may move."""
+    columns = ["digest", "label", "split", "trim", *(BOX if boxes else [])]
+    rows = table.loc[table.split != "test", columns].to_csv(index=False)
+    return hashlib.sha256(rows.encode(errors="replace")).hexdigest()
+
+
+def trained_state(network: Network) -> str:
+    """A name for the weights that any gradient step or fitted head changes."""
+    parts = [*network.pretrained_parts(), network.deciding_classifier(crops=True)]
+    return checksum(weight for part in parts for weight in part.parameters())
+
+
+def _model_files(folder: Path) -> list[Path]:
+    return [file for file in (settings_file(folder), recover(folder / WEIGHTS)) if file.exists()]
+
+
+def check_replaceable(folder: Path, overwrite: bool, own_crc32: int | None) -> None:
+    """Refuse a folder with a run's files, unless they are the caller's own model."""
+    taken = _model_files(folder) or [file for file in [recover(folder / CHECKPOINT)] if file.exists()]
+    if taken and not overwrite and not (own_crc32 and read_settings(folder)["weights_crc32"] == own_crc32):
+        raise InputError(f"{folder} holds another run's {taken[0].name}. {START_AGAIN}")
 
 
 class RunFolder:
-    """One call's view of a run folder."""
+    """A run folder as a call finds it. With `overwrite`, files that cannot be read count as another run's."""
 
-    def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
-        if folder.exists() and not folder.is_dir():
-            raise InputError(f"--out {folder} is a file. Give a folder.")
-        self.folder, self.identity, self.checkpoint = folder, identity, folder / CHECKPOINT
+    def __init__(self, folder: Path, overwrite: bool) -> None:
+        self.folder, self.overwrite, self.checkpoint_file = folder, overwrite, folder / CHECKPOINT
+        self.has_model = bool(_model_files(folder))
+        self.run: dict[str, Any] | None = None  # how its model came about
+        try:
+            self.run = self._read_run()
+        except InputError:
+            if not overwrite:
+                raise
 
-    def clear(self) -> None:
-        """Remove a previous run's files, and nothing else."""
-        for name in (SETTINGS, WEIGHTS, CHECKPOINT, PROBLEMS):
-            remove(self.folder / name)
-
-    def finished(self) -> bool:
-        """Whether this very run has already ended here."""
-        if not (self.folder / SETTINGS).exists():
-            return False
-        run = read_settings(self.folder)["run"]
-        if not run:
-            raise InputError(f"{self.folder} holds a model saved by `save_run`. {_START_AGAIN}")
-        self._check(run["identity"])
-        return run["finished"]
+    def _read_run(self) -> dict[str, Any] | None:
+        if not self.has_model:
+            return None
+        if not settings_file(self.folder).exists():
+            raise InputError(f"{self.folder} holds a {WEIGHTS} without a {SETTINGS}, so of no run. {START_AGAIN}")
+        return read_settings(self.folder)["run"]
 
     def read_checkpoint(self) -> dict[str, Any] | None:
-        """The state to resume from, if there is one."""
-        if not self.checkpoint.exists():
+        """The checkpoint, whichever call it belongs to."""
+        file = recover(self.checkpoint_file)
+        if not file.exists():
             return None
         try:
-            saved = torch.load(self.checkpoint, map_location="cpu", weights_only=True)
-        except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
-            raise InputError(f"{self.checkpoint} is damaged. {_START_AGAIN}") from None
-        if saved["format"] > CHECKPOINT_FORMAT:
-            raise InputError(f"{self.checkpoint} is from a newer release. Upgrade fgvc_fast.")
-        self._check(saved["identity"])
+            saved = torch.load(file, map_location="cpu", weights_only=True)
+        except (RuntimeError, OSError, EOFError, LookupError, ValueError, pickle.UnpicklingError):
+            saved = None
+        if not isinstance(saved, dict) or not saved.keys() >= _CHECKPOINT_KEYS:
+            if self.overwrite:
+                return None
+            raise InputError(f"{self.checkpoint_file} is damaged, or another program's. {START_AGAIN}")
+        if saved["format"] > FORMAT and not self.overwrite:
+            raise InputError(f"{self.checkpoint_file} is from a newer release. Upgrade fgvc_fast.")
         return saved
 
-    def list_problems(self, photos: Photos) -> None:
-        """Record the skipped and doubtful files. Also shows, before any work, that the folder can be written."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        if photos.problems:
-            write_sheet([pd.DataFrame(photos.problems)], self.folder / PROBLEMS)
+    def earlier_identity(self) -> dict[str, Any] | None:
+        """The identity of the latest call here: an unfinished one's, else the model's."""
+        earlier = self.read_checkpoint() or (None if self.overwrite else self.run)
+        return earlier and earlier["identity"]
 
-    def _check(self, earlier: dict[str, Any]) -> None:
-        hashed = {
-            "data": "the data (photos, labels or split)",
-            "augment": "the augmentation",
-            "weights": "the starting weights",
-            "crops": "the crop callbacks",
-        }
-        changes = [
-            hashed.get(name)
-            or f"{name if name == 'processes' else flag(name)} (was {was}, is now {self.identity.get(name)})"
-            for name, was in earlier.items()
-            if self.identity.get(name) != was
-        ]
-        if changes:
-            raise InputError(f"{self.folder} holds a run that differs in {', '.join(changes)}. {_START_AGAIN}")
+    def suited_recipe(self) -> Recipe | None:
+        """The recipe that an earlier call without a preset began from, and that holds on any device."""
+        identity = None if self.overwrite else self.earlier_identity()
+        if not identity:
+            return None
+        return PRESETS["best"] if "suited" not in identity else identity["suited"] and Recipe(**identity["suited"])
+
+    def is_finished(self, identity: dict[str, Any]) -> bool:
+        """Whether this very call has already ended here."""
+        ended = self.run and self.run["finished"] and not self.overwrite
+        return bool(ended and self.run and not differences(self.run["identity"], identity))
+
+    def holds_own_model(self, identity: dict[str, Any]) -> bool:
+        """Whether the model here is only what an earlier try of this call left."""
+        unfinished = self.run and not self.run["finished"]
+        return bool(unfinished and self.run and not differences(self.run["identity"], identity, resuming=True))
+
+    def resumable(self, identity: dict[str, Any]) -> dict[str, Any] | None:
+        """This call's checkpoint, if there is one. Another run's files are refused, unless they are to be replaced."""
+        saved = self.read_checkpoint()
+        own = saved and not differences(saved["identity"], identity, resuming=True)
+        replacing_a_model = self.has_model and not self.holds_own_model(identity)
+        if own and (replacing_a_model or not self.overwrite):  # a stopped --overwrite goes on too
+            return saved
+        if self.overwrite:
+            return None
+        if self.has_model and not self.run:
+            raise InputError(f"{self.folder} holds a model saved by `save_run`. {START_AGAIN}")
+        for earlier in filter(None, (self.run, saved)):
+            if changes := differences(earlier["identity"], identity, resuming=not earlier.get("finished")):
+                raise InputError(f"{self.folder} holds a run that differs in {', '.join(changes)}. {START_AGAIN}")
+        return None
+
+    def list_problems(self, problems: Iterable[Problem]) -> Path | None:
+        """Record the skipped and doubtful files, unless the folder has such a file of its own. Gives the place."""
+        file, frame = self.folder / PROBLEMS, pd.DataFrame(problems)
+        if file.exists() and not file.read_text("utf-8-sig", "replace").startswith("path,reason"):
+            return None
+        remove(file) if frame.empty else write_sheet([frame], file)
+        return file
+
+
+def differences(earlier: dict[str, Any], now: dict[str, Any], resuming: bool = False) -> list[str]:
+    """In what an earlier call differs. A run may resume with other callbacks, such as without one that stopped it."""
+    ignored = {"suited", *(["callbacks"] if resuming else [])}
+    changes = [
+        _NAMES.get(name) or f"{name if name == 'processes' else flag(name)} (was {was}, is now {now.get(name)})"
+        for name, was in earlier.items()
+        if name not in ignored and now.get(name) != was
+    ]
+    return list(dict.fromkeys(changes))

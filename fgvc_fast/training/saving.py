@@ -1,99 +1,106 @@
-"""From a learner to the saved format, and back."""
+"""From a learner to the saved format."""
 
-from typing import Any
+import copy
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from fgvc_fast.callbacks.crops import ObjectCrop
+from fgvc_fast.data.photo import sample
 from fgvc_fast.errors import InputError
-from fgvc_fast.inference.format import Saved
+from fgvc_fast.features.extractor import Extractor
+from fgvc_fast.files import claim_folder, remove
+from fgvc_fast.inference.card import write_card
+from fgvc_fast.inference.format import Saved, write
 from fgvc_fast.inference.predictor import Predictor
-from fgvc_fast.nn.boxes import to_source
-from fgvc_fast.nn.network import Network
-from fgvc_fast.progress import say
-from fgvc_fast.training.passes import collect, sample
+from fgvc_fast.progress import is_first_process
+from fgvc_fast.training import head, stages
+from fgvc_fast.training.run_folder import CHECKPOINT, check_replaceable, choose_folder, trained_state
+from fgvc_fast.training.steps import LearnerSteps
 
-DESCRIBED_PHOTOS = 1000  # training photos from which the classes' means are taken, for `unknown`
+if TYPE_CHECKING:
+    from fgvc_fast.training.learner import FgvcLearner
+
+HURRIED_PHOTOS = 100  # describe the classes of a run that was stopped
 
 
-def check_rebuildable(learn: Any) -> None:
-    """Refuse a learner whose predictions depend on a step that `load` would not have."""
-    foreign = [cb for cb in learn.cbs if not cb.__module__.startswith(("fgvc_fast", "fastai"))]
-    custom = [cb for cb in foreign if isinstance(cb, ObjectCrop)]
-    suspects = [cb for cb in foreign if any(hasattr(type(cb), event) for event in ("before_batch", "after_pred"))]
-    suspects += [step for step in learn.dls.valid.after_batch.fs if step.name != "noop"]
-    if suspects and not custom:
-        items = learn.dls.valid.items[:4]
-        actual, _ = learn.get_preds(dl=learn.dls.test_dl(items))
-        with torch.no_grad():
-            source = to_source(
-                torch.from_numpy(np.stack([learn.dls.valid_ds.pixels(row, 0) for row in range(len(items))]))
-            )
-            expected = learn.network.output(learn.network.infer(source.to(learn.dls.device), learn.crops)).softmax(1)
-        tolerance = 0.02 if learn.execution(False).half else 1e-4
-        custom = (
-            []
-            if actual.shape == expected.shape and torch.allclose(actual, expected.cpu(), atol=tolerance)
-            else suspects
-        )
-    if custom:
+class Save(NamedTuple):
+    """What a learner left in a run folder."""
+
+    weights_crc32: int | None  # None if it wrote no model
+    state: str  # of its network at that time
+    origin: dict[str, Any] | None  # of the `fine_tune` that led there
+
+
+def check_rebuildable(extractor: Extractor) -> None:
+    """Refuse steps that `load` would not have."""
+    if isinstance(extractor.steps, LearnerSteps) and extractor.steps.foreign:
         raise InputError(
-            f"{', '.join(type(step).__name__ for step in custom)} changes predictions, and `load` cannot rebuild it. "
-            "Remove it before saving a run folder, or keep the whole learner with `learn.export`."
+            f"{', '.join(type(step).__name__ for step in extractor.steps.foreign)} changes predictions, and `load` "
+            "cannot rebuild it. Remove it before saving a run folder, or keep the whole learner with `learn.export`."
         )
 
 
-def to_saved(
-    learn: Any,
-    held_out: Tensor,
-    *,
-    frozen: tuple[Tensor, Tensor] | None = None,
-    most_photos: int = DESCRIBED_PHOTOS,
-    run: dict | None = None,
-) -> Saved:
-    """Learn what the classes look like, from `frozen` features if they are still current, and what passes for known.
+def validation_score(learn: "FgvcLearner", extractor: Extractor) -> dict[str, int]:
+    """How many validation photos had no part in making the model, and how many of those it gets right."""
+    valid, extractor = learn.dls.valid.items, stages.predicting(learn, extractor)
+    logits = head.predict_logits(extractor, extractor.features(valid, "Validating")).cpu()
+    unseen = torch.tensor([photo.digest not in learn.calibrated.digests for photo in valid], dtype=torch.bool)
+    hits = (logits.argmax(1) == head.class_indices(valid, list(learn.dls.vocab), logits.device))[unseen]
+    return {"photos": len(hits), "correct": int(hits.sum())}
 
-    `held_out` holds the validation photos' embeddings, from `calibrate`.
-    """
-    network, classes = learn.network, list(learn.dls.vocab)
-    items = sample(learn.dls.train.items, max(most_photos, 3 * len(classes)))
-    _, embed = network.probes(learn.crops)[-1]
-    embeddings, labels = frozen or collect(learn, items, embed, "Describing the classes", quick=True)
-    predictor = Predictor(network, learn.crops)
-    predictor.familiarity.fit(embeddings, labels, held_out)
+
+def to_saved(learn: "FgvcLearner", extractor: Extractor, *, hurried: bool = False) -> Saved:
+    """The model as it stands. If `hurried`, `unknown` is fitted to a few photos, and no bank is kept."""
+    if learn.dls.photos is None or not learn.fitted:
+        raise InputError("Only a learner that has been trained, and still has its photos, can be saved or scored.")
+    classes, valid, predicting = list(learn.dls.vocab), learn.dls.valid.items, stages.predicting(learn, extractor)
+    if hurried:
+        photos = sample(learn.dls.train.items, max(HURRIED_PHOTOS, 3 * len(classes)))
+        bank = head.to_bank(extractor.embed(extractor.features(photos, "Describing the classes")), photos, classes)
+    else:
+        bank = stages.training_bank(learn, extractor, "Describing the classes")
+    held_out = head.to_bank(extractor.embed(predicting.features(valid, "Validating")), valid, None)
+    bank = bank.updated(held_out)
+    whole = not hurried and (not learn.start or learn.start.complete or stages.earlier_bank(learn))
     return Saved(
-        predictor, learn.recipe, classes, learn.dls.valid_ds.cache.side, learn.fitted, learn.history, learn.tuned, run
+        Predictor(learn.network, learn.crops, head.fit_unknown(bank, memorised=learn.tuned)),
+        learn.recipe,
+        classes,
+        extractor.side,
+        learn.fitted,
+        learn.calibrated,
+        bank if whole else None,
+        learn.photos.ranks,
+        learn.history,
+        learn.tuned,
+        validation_score(learn, extractor),
     )
 
 
-def validate_on_unseen(dls: Any, fitted: set[str]) -> None:
-    """Leave out of validation the photos that the starting model was fitted on, which would flatter its calibration."""
-    table = dls.photos.table
-    seen = set(table.path[table.digest.isin(fitted)])
-    unseen = [photo for photo in dls.valid.items if photo.path not in seen]
-    if len(unseen) < dls.valid.n:
-        fate = "they are left out of validation" if unseen else "its accuracy and confidence will look too high"
-        say(f"The --start model was fitted on {dls.valid.n - len(unseen):,} of the validation photos, so {fate}.")
-        dls.valid = dls.test_dl(unseen or dls.valid.items, with_labels=True)
+def copied(saved: Saved) -> Saved:
+    """The same model, which further training leaves alone."""
+    return replace(saved, predictor=copy.deepcopy(saved.predictor), history=list(saved.history))
 
 
-def adopt(network: Network, classes: list[str], saved: Saved) -> None:
-    """Give a network a saved model's weights. Classes that both know keep their rows; new ones stay random."""
-    if saved.recipe.backbone != network.backbone.name:
-        raise InputError(
-            f"--start holds a {saved.recipe.backbone}, not a {network.backbone.name}. Drop --backbone and --preset."
-        )
-    network.backbone.net.load_state_dict(saved.predictor.network.backbone.net.state_dict())
-    network.backbone.copy_statistics()
-    old, state = saved.predictor.network, network.state_dict()
-    index = {label: row for row, label in enumerate(saved.classes)}
-    new_rows = [row for row, label in enumerate(classes) if label in index]
-    old_rows = [index[classes[row]] for row in new_rows]
-    by_class = {name for name, layer in old.named_modules() if layer in old.classifiers()}
-    for name, value in old.state_dict().items():
-        if name.rpartition(".")[0] in by_class and name in state and state[name].shape[1:] == value.shape[1:]:
-            state[name][new_rows] = value[old_rows]
-        elif name in state and state[name].shape == value.shape:
-            state[name].copy_(value)
+def write_run(saved: Saved, folder: Path) -> int:
+    """Write a model and its card, and give the weights' checksum."""
+    checksum = write(saved, folder)
+    write_card(saved, folder)
+    return checksum
+
+
+def save_run(learn: "FgvcLearner", out: str | Path, overwrite: bool) -> None:
+    """`FgvcLearner.save_run`."""
+    extractor = learn.extractor()
+    check_rebuildable(extractor)
+    if not is_first_process():
+        return
+    photos = learn.photos
+    with claim_folder(choose_folder(out, photos), inputs=photos.files) as folder:
+        own = learn.saves.get(folder.resolve())
+        check_replaceable(folder, overwrite, own and own.weights_crc32)
+        checksum = write_run(to_saved(learn, extractor), folder)
+        remove(folder / CHECKPOINT)
+        learn.saves[folder.resolve()] = Save(checksum, trained_state(learn.network), None)

@@ -1,0 +1,1 @@
+"""Photos with their maps and boxes, and text that Matplotlib draws as it is."""

@@ -1,0 +1,219 @@
+"""The three ways to train: the head alone, the whole network, or the last blocks on stored tokens."""
+
+import copy
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from fastai.callback.core import Callback
+
+from fgvc_fast.callbacks.checkpoint import Checkpoint, Restore
+from fgvc_fast.callbacks.schedule import Plan, Schedule
+from fgvc_fast.data.photo import Photo, sample
+from fgvc_fast.errors import DivergedError
+from fgvc_fast.features.extractor import Extracted, Extractor, Steps
+from fgvc_fast.nn.dmcfn import DMCFN
+from fgvc_fast.nn.network import Choice
+from fgvc_fast.nn.three_branch import ThreeBranch
+from fgvc_fast.options import RunOptions
+from fgvc_fast.progress import is_first_process, say
+from fgvc_fast.training import head, planning, stages, tokens
+from fgvc_fast.training.announcing import announce_plan
+from fgvc_fast.training.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from fgvc_fast.training.learner import FgvcLearner
+
+
+@dataclass
+class Call:
+    """One call of `fine_tune`."""
+
+    options: RunOptions
+    cbs: list[Callback]
+    began: float
+    run: RunFolder | None = None
+    identity: dict[str, Any] = field(default_factory=dict)
+    checkpoint: dict[str, Any] | None = None  # to resume from
+
+
+class Outcome(NamedTuple):
+    """How training ended."""
+
+    extractor: Extractor  # of the steps that are now active
+    stop: KeyboardInterrupt | DivergedError | None = None
+    refitted: bool = False
+
+
+def train(learn: "FgvcLearner", extractor: Extractor, call: Call) -> Outcome:
+    """Find the objects, then train as the recipe says."""
+    recipe = learn.recipe
+    steps = recipe.epochs + recipe.freeze_epochs > 0
+    on_tokens = steps and recipe.tuned_blocks > 0 and learn.crops
+    extractor = replace(extractor, keep_tokens=on_tokens)
+    extractor.store("", crops=False).begin_run()
+    if saved := call.checkpoint:
+        extractor = stages.follow(learn, extractor, saved.get("choice") and Choice(**saved["choice"]))
+        learn.network.load_state_dict(saved["network"], strict=False)
+        learn.dls.set_batch_size(saved["plan"]["batch_size"])
+    else:
+        extractor = stages.find_objects(learn, extractor, may_recall=on_tokens or not steps)
+    learn.freeze_to(recipe.frozen_groups)
+    if not steps:
+        return _fit_head_alone(learn, extractor, call)
+    return _tune_on_tokens(learn, extractor, call) if on_tokens else _tune(learn, extractor, call)
+
+
+def _fit_head_alone(learn: "FgvcLearner", extractor: Extractor, call: Call) -> Outcome:
+    photos = [*learn.dls.train.items, *learn.dls.valid.items]
+    seconds = planning.seconds_per_photo(extractor, extractor.missing(photos))
+    _plan(learn, call, learn.dls.train.n, planning.Costs(seconds * len(extractor.missing(photos))))
+    _frozen_stage(learn, extractor, steps_follow=False)
+    stages.record_fitting(learn, tuned=False)
+    return Outcome(extractor)
+
+
+def _frozen_stage(learn: "FgvcLearner", extractor: Extractor, *, steps_follow: bool) -> None:
+    """Fit the blend of the views and the classifier to the features as they are."""
+    network, smoothing = learn.network, learn.recipe.label_smoothing if steps_follow else 0
+    if isinstance(network, DMCFN) and learn.crops and not stages.earlier_bank(learn):  # its boxes come from this head
+        whole = replace(extractor, steps=Steps(network, crops=False))
+        head.fit_head(network, False, stages.training_bank(learn, whole, "Frozen features"), smoothing)
+        if steps_follow:  # the later layers are still random
+            return
+    photos = learn.dls.train.items
+    extracted = extractor.features(photos, "Frozen features")
+    _fit_blend(learn, extracted, photos)
+    head.fit_head(network, learn.crops, stages.to_bank(learn, extractor, extracted, photos), smoothing)
+    if not learn.tuned:
+        network.temperature.fill_(1)
+
+
+def _fit_blend(learn: "FgvcLearner", extracted: Extracted, photos: Sequence[Photo]) -> None:
+    network = learn.network
+    if isinstance(network, ThreeBranch) and network.choice and extracted.features.shape[1] > 1 and not learn.fitted:
+        head.fit_raw_share(network, extracted, photos, list(learn.dls.vocab))
+
+
+def _may_refit(learn: "FgvcLearner") -> bool:
+    """Not on a few new photos: the head that a run started with has learned from many more."""
+    return not learn.start or learn.start.complete
+
+
+def _tune(learn: "FgvcLearner", extractor: Extractor, call: Call) -> Outcome:
+    recipe, train, valid = learn.recipe, learn.dls.train, learn.dls.valid
+    warm = recipe.warm_start and not call.checkpoint and bool(_may_refit(learn) or stages.earlier_bank(learn))
+    refit = recipe.refit and _may_refit(learn)
+    photo = planning.seconds_per_photo(replace(extractor, stored=False), train.items)
+    with learn._replaying():
+        # Validation on a CPU runs in fp32, and with the parts.
+        step = planning.dry_run(learn) + 2 * photo * valid.n / len(train)
+        passed = train.n * bool(refit or call.run) + valid.n + (len(extractor.missing(train.items)) if warm else 0)
+        costs = planning.Costs(photo * passed, step)
+        plan = _plan(learn, call, train.n // train.ranks, costs)
+        if not plan.steps:
+            raise planning.no_time(costs)
+        if extractor.device.type == "cpu" and step * plan.steps > 600:
+            say("On a CPU, --preset cpu gives a good model far sooner.")
+        if warm:
+            _frozen_stage(learn, extractor, steps_follow=True)
+        if stop := _take_steps(learn, call, plan):
+            return Outcome(extractor, stop)
+    try:
+        if refit:
+            head.fit_head(learn.network, learn.crops, stages.training_bank(learn, extractor, "Tuned features"))
+    except KeyboardInterrupt:
+        return Outcome(extractor, KeyboardInterrupt())
+    return Outcome(extractor, None, refit)
+
+
+def _tune_on_tokens(learn: "FgvcLearner", extractor: Extractor, call: Call) -> Outcome:
+    """Keeps the tuning only if it beats the frozen model on validation photos."""
+    network, plain = learn.network, replace(extractor, keep_tokens=False)
+    assert isinstance(network, ThreeBranch)
+    if call.checkpoint and not learn.start:
+        network.backbone_loaded()  # the frozen model is needed again, for the comparison
+    photos, valid = sample(learn.dls.train.items, tokens.MOST_PHOTOS), learn.dls.valid.items
+    plan = _plan_on_tokens(learn, extractor, call, photos)
+    stored, held_out = extractor.features(photos, "Frozen features"), extractor.features(valid, "Validating")
+    _fit_blend(learn, stored, photos)
+    rows = stages.calibration_rows(learn)
+    labels = head.class_indices(valid, list(learn.dls.vocab), rows.device)[rows]
+
+    def mistakes_after_refit(stored: Extracted, held_out: Extracted) -> int:
+        plain.remember(photos, stored)
+        plain.remember(valid, held_out)
+        if _may_refit(learn) or stages.earlier_bank(learn):
+            head.fit_head(network, True, stages.to_bank(learn, plain, stored, photos))
+        return int((head.predict_logits(plain, held_out.rows(rows)).argmax(1).cpu() != labels).sum())
+
+    before = mistakes_after_refit(stored, held_out)
+    frozen, was_tuned, refitted = copy.deepcopy(network.state_dict()), learn.tuned, False
+    if plan.steps and before:
+        if learn.recipe.warm_start and _may_refit(learn):
+            head.fit_head(network, True, stages.to_bank(learn, plain, stored, photos), learn.recipe.label_smoothing)
+        stages.record_fitting(learn, tuned=True)
+        with tokens.on_tokens(learn, photos, stored, held_out):
+            stop = _take_steps(learn, call, plan)
+        if stop:
+            return Outcome(plain, stop)
+        after = mistakes_after_refit(tokens.finish_tokens(plain, stored), tokens.finish_tokens(plain, held_out))
+        refitted, fate = after < before, "kept" if after < before else "dropped"
+        say(f"Tuning is {fate}: {after} mistakes on {len(labels)} validation photos, and {before} without it.")
+    else:
+        say(f"No tuning: {'--minutes leaves no time for it' if before else 'validation shows no mistake to mend'}.")
+    if not refitted:
+        network.load_state_dict(frozen)
+        learn.tuned = was_tuned
+    if len(photos) < learn.dls.train.n and _may_refit(learn):
+        head.fit_head(network, True, stages.training_bank(learn, plain, "The other photos"))
+    stages.record_fitting(learn, tuned=False)
+    return Outcome(plain, None, refitted)
+
+
+def _plan_on_tokens(learn: "FgvcLearner", extractor: Extractor, call: Call, photos: Sequence[Photo]) -> Plan:
+    assert isinstance(learn.network, ThreeBranch)
+    valid, batch_size = learn.dls.valid.items, learn.dls.train.bs
+    missing = extractor.missing([*photos, *valid])
+    timed = (
+        (extractor, missing)
+        if len(missing) >= planning.TIMED_PHOTOS
+        else (replace(extractor, stored=False), photos[:8])
+    )
+    photo, (stepping, finishing) = planning.seconds_per_photo(*timed), tokens.token_costs(learn.network)
+    passed = len(extractor.missing(missing)) + learn.dls.train.n - len(photos) + finishing * (len(photos) + len(valid))
+    step = batch_size * (stepping + finishing * len(valid) / len(photos))
+    return _plan(learn, call, len(photos), planning.Costs(photo * passed, photo * step))
+
+
+def _plan(learn: "FgvcLearner", call: Call, photos: int, costs: planning.Costs) -> Plan:
+    """The checkpoint's plan, or a new one for `photos` in each process."""
+    recipe, minutes, spent = learn.recipe, call.options.minutes, time.monotonic() - call.began
+    if call.checkpoint:
+        plan, done = Plan(**call.checkpoint["plan"]), call.checkpoint["done"]
+    else:
+        left, done = minutes and 60 * minutes - spent, 0
+        plan = planning.make_plan(learn.dls.train.bs, photos, recipe.epochs, recipe.freeze_epochs, costs, left)
+    announce_plan(plan, done, spent + costs.passes + costs.step * (plan.steps - done))
+    return plan
+
+
+def _take_steps(learn: "FgvcLearner", call: Call, plan: Plan) -> KeyboardInterrupt | DivergedError | None:
+    """Run the plan. What stopped it comes back without its traceback, which would hold the step's memory."""
+    saved, call.checkpoint = call.checkpoint, None
+    cbs = [Schedule(plan, learn.recipe, saved["done"] if saved else 0), *call.cbs, *([Restore(saved)] if saved else [])]
+    if call.run and is_first_process():
+        cbs.append(Checkpoint(call.run.checkpoint_file, call.identity, call.options.checkpoint_seconds, call.began))
+    del saved
+    if learn.dls.photos:
+        stages.record_fitting(learn, tuned=True)
+    torch.manual_seed(learn.recipe.seed)
+    try:
+        learn._run_epochs(plan.epochs, lr=learn.recipe.lr, wd=learn.recipe.weight_decay, cbs=cbs, reset_opt=True)
+    except KeyboardInterrupt:
+        return KeyboardInterrupt()
+    except DivergedError as error:
+        return DivergedError(str(error).rpartition("\t")[2])  # without fastai's preface about the callback
+    return None
