@@ -29,7 +29,7 @@ def choose_groups(columns: dict[str, pd.Series], labels: pd.Series, path_col: st
             continue
         if values.nunique() > 1:
             found[name] = values
-    groups, used = pd.Series("", labels.index), []
+    groups, used = pd.Series("", labels.index), list[str]()
     for name in sorted(found, key=lambda name: found[name].nunique() / found[name].count()):
         if (free := (groups == "") & found[name].notna()).any():
             groups[free] = f"{name} " * bool(used) + found[name][free]

@@ -137,8 +137,8 @@ def _tar_members(archive: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
             _check_size(archive, 0, count)
             if member.isfile():
                 files[os.path.normpath(member.name)] = member
-                name = os.fsencode(member.name)
-                yield name.decode(_encoding(name)), member.size, tar.fileobject(tar, member)
+                stored = os.fsencode(member.name)
+                yield stored.decode(_encoding(stored)), member.size, tar.fileobject(tar, member)
             elif member.islnk() or member.issym():
                 base = os.path.dirname(member.name) if member.issym() else ""
                 links.append((os.path.normpath(os.path.join(base, member.linkname)), member.name))
