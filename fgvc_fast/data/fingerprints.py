@@ -23,7 +23,6 @@ _IDENTITY = np.eye(2, 3, dtype=np.float32)
 _MOST_WARP = 0.45  # of half a side
 _BATCH = 128  # pairs aligned at a time, which then fit the processor's cache
 _FAINT_RED = 100  # the length of a map of redness that holds only noise
-_STILL = 0.01  # a warp so small that the frames are the same, and their margins count too
 
 
 def fingerprint(pixels: np.ndarray) -> bytes:
@@ -76,16 +75,26 @@ def distances(prints: np.ndarray, pairs: np.ndarray, limit: float = 2) -> np.nda
     found = np.full((len(pairs), 2), np.inf, np.float32)
     for start in range(0, len(pairs), _BATCH):
         both, part = prints[pairs[start : start + _BATCH].T], found[start : start + _BATCH]  # 2 x N x LENGTH
-        warps = np.tile(_IDENTITY, (len(part), 1, 1))
-        gaps, warps = _align(_edge_maps(both[..., _GREY], *_COARSE), warps)
+        gaps, warps = _align(_edge_maps(both[..., _GREY], *_COARSE), _unwarped(len(part)))
         if (near := gaps < limit).any():
-            part[near, 0], warps = _align(_edge_maps(both[:, near, _GREY], *_FINE), warps[near])
-            part[near, 1] = _gaps(_errors(_edge_maps(both[:, near, _RED], *_FINE), warps, _FAINT_RED))
-            still = np.flatnonzero(near)[np.abs(warps - _IDENTITY).max((1, 2)) < _STILL]
-            for column, (channel, faint) in enumerate([(_GREY, 0), (_RED, _FAINT_RED)]):
-                a, b = _faded(both[:, still, channel], _FINE[1])
-                part[still, column] = _gaps(_unit(a, faint) - _unit(b, faint))
+            part[near] = _refined(both[:, near], warps[near])
     return found[which]
+
+
+def _refined(both: np.ndarray, warps: np.ndarray) -> np.ndarray:
+    maps = _edge_maps(both[..., _GREY], *_FINE)
+    grey, warps = _align(maps, warps)
+    red = _gaps(_errors(_edge_maps(both[..., _RED], *_FINE), warps, _FAINT_RED))
+    # Where a warp hardly helps, the frames are the same, and a subject that stands in their margins counts too.
+    still = _gaps(_errors(maps, _unwarped(len(warps)))) < 2 * grey
+    for gaps, channel, faint in ((grey, _GREY, 0), (red, _RED, _FAINT_RED)):
+        first, second = _faded(both[:, still, channel], _FINE[1])
+        gaps[still] = _gaps(_unit(first, faint) - _unit(second, faint))
+    return np.column_stack([grey, red])
+
+
+def _unwarped(count: int) -> np.ndarray:
+    return np.tile(_IDENTITY, (count, 1, 1))
 
 
 def _align(maps: np.ndarray, warps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

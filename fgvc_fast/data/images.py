@@ -126,7 +126,7 @@ def decode(item: Item, side: int, trim: int = 0, box: Sequence[float] = _WHOLE) 
     with _opened(item) as image:
         size = image.size
         wanted = [math.ceil(side / max(extent, 1e-6)) for extent in (x1 - x0, y1 - y0)]
-        if image is not item and image.format in ("JPEG", "MPO"):  # the caller's own image must keep its size
+        if image is not item and image.format != "PNG":  # the caller's own image must keep its size
             image.draft(None, (wanted[1], wanted[0]) if _orientation(image) >= 5 else (wanted[0], wanted[1]))
         huge = image.width * image.height > _HUGE_PIXELS
         with _huge if huge else nullcontext():

@@ -14,12 +14,13 @@ from fgvc_fast.data.neighbours import members, nearest
 # two aircraft of one type in a clear sky differ by 0.03, and two specimens of one outline by 0.01.
 NEAR_WHEN_BUSY, NEAR_WHEN_QUIET, NEAR_EXACT = 0.12, 0.02, 0.005
 _BUSY = 0.4
-SAME_RED, SAME_COLOUR = 0.03, 5  # what else makes a copy near exact, as one under another label must be
+SAME_RED, SAME_COLOUR = 0.015, 5  # what else makes a copy near exact, as one under another label must be
 # How many times closer than the crowd: in brightness alone, as a recoloured copy can be, or with redness.
 CLOSER, CLOSER_UNDER_TWO_LABELS = (8, 4), (np.inf, 20)
 CROWD = 32  # neighbours, of which three quarters may be copies
 _LEAST_CROWD = 8
 _LEAST_LIKENESS = 0.4  # of two outlines that are worth aligning
+_SHARED_BACKGROUND = 0.4  # a crowd's distance in brightness
 _FAR = 2  # the distance of a crowd that is not there
 _NOISE = 1e-4  # in a distance
 
@@ -34,20 +35,46 @@ def near_pairs(prints: np.ndarray, labels: np.ndarray, asked: np.ndarray) -> np.
     around = np.full((len(prints), CROWD), -1)
     around[asked] = nearest(vectors, asked, CROWD)
 
-    pairs = _candidates(vectors, labels, around)
+    pairs = _candidates(vectors, labels, asked, around[asked])
     gaps = distances(prints, pairs, limit=1.5 * NEAR_WHEN_BUSY)
-    pairs, gaps = pairs[gaps[:, 0] < NEAR_WHEN_BUSY], gaps[gaps[:, 0] < NEAR_WHEN_BUSY]
     two_labels = _differ(*labels[pairs.T])
     close = np.where(two_labels, _near_exact(prints, pairs, gaps), gaps[:, 0] < _limits(prints)[pairs].max(1))
     pairs, gaps, two_labels = pairs[close], gaps[close], two_labels[close]
 
+    def stand_out(crowds: np.ndarray) -> np.ndarray:
+        # Squared under two labels: in a dense crowd, what tells classes apart is as small as what compression changes.
+        limits = np.where(two_labels[:, None], crowds**2 / CLOSER_UNDER_TWO_LABELS, crowds / CLOSER)
+        return (_measures(gaps) + _NOISE < limits).any(1)
+
     rows, first, which = np.unique(pairs[:, 0], return_index=True, return_inverse=True)
-    classes = np.where(labels[rows] != 0, labels[rows], labels[pairs[first, 1]])
-    crowds = _crowd_distances(prints, rows, around[rows], _differ(classes[:, None], labels[around[rows]]))
-    # Squared under two labels: in a dense crowd, what tells classes apart is as small as what compression changes.
-    crowds = crowds[which]
-    limits = np.where(two_labels[:, None], crowds**2 / CLOSER_UNDER_TWO_LABELS, crowds / CLOSER)
-    return usable[pairs[(_measures(gaps) + _NOISE < limits).any(1)]]
+    labelled = np.where(labels[rows] != 0, rows, pairs[first, 1])  # an unlabelled photo borrows its match's class
+    crowds = _crowd_distances(prints, rows, around[rows], _differ(labels[labelled, None], labels[around[rows]]))
+    # On a shared background, a class can be a crowd of its own. Elsewhere, a class of look-alikes is one burst.
+    shared = np.unique(which[stand_out(crowds[which]) & (crowds[which, 0] < _SHARED_BACKGROUND)])
+    classmates = _classmates(vectors, labels, labelled[shared], CROWD)
+    own = _crowd_distances(prints, rows[shared], classmates, np.zeros(classmates.shape, bool))
+    crowds[shared] = np.minimum(crowds[shared], own)
+    return usable[pairs[stand_out(crowds[which])]]
+
+
+def _candidates(vectors: np.ndarray, labels: np.ndarray, asked: np.ndarray, around: np.ndarray) -> np.ndarray:
+    """Each asked row with its nearest few of all, and of its own class, where a shifted copy is easier to find."""
+    others = np.where(labels[asked, None] != 0, _classmates(vectors, labels, asked, 4), around[:, 2:6])
+    found = np.sort(np.hstack([around[:, :2], others]), 1)
+    likeness = np.column_stack([np.einsum("nd,nd->n", vectors[asked], vectors[column]) for column in found.T])
+    worthy = (np.diff(found, axis=1, prepend=-1) > 0) & (likeness > _LEAST_LIKENESS)
+    return np.column_stack([asked[np.nonzero(worthy)[0]], found[worthy]])
+
+
+def _classmates(vectors: np.ndarray, labels: np.ndarray, asked: np.ndarray, count: int) -> np.ndarray:
+    """`nearest` within each asked row's class, if that is known."""
+    found, classes = np.full((len(asked), count), -1), dict(members(labels))
+    for label, places in members(labels[asked]):
+        if label:
+            rows = classes[label]
+            own = nearest(vectors[rows], np.searchsorted(rows, asked[places]), count)
+            found[places] = np.where(own >= 0, rows[own], -1)
+    return found
 
 
 def _limits(prints: np.ndarray) -> np.ndarray:
@@ -55,21 +82,6 @@ def _limits(prints: np.ndarray) -> np.ndarray:
     busy = np.concatenate([busyness(part) for part in np.array_split(prints, 1 + len(prints) // 10_000)])
     limits = (NEAR_WHEN_BUSY * busy / _BUSY).clip(NEAR_WHEN_QUIET, NEAR_WHEN_BUSY)
     return np.where(on_plain_backgrounds(prints), NEAR_EXACT, limits)
-
-
-def _candidates(vectors: np.ndarray, labels: np.ndarray, around: np.ndarray) -> np.ndarray:
-    """Each asked row with its nearest few of all, and of its own class, where a shifted copy is easier to find."""
-    asked = around[:, 0] >= 0
-    found = around[:, :6].copy()
-    for label, rows in members(labels):
-        if label and asked[rows].any():
-            own = nearest(vectors[rows], np.flatnonzero(asked[rows]), 4)
-            found[rows[asked[rows]], 2:] = np.where(own >= 0, rows[own], -1)
-    found.sort(1)
-    fresh = np.diff(found, axis=1, prepend=-1) > 0
-    for column, others in zip(fresh.T, found.T, strict=True):
-        column &= np.einsum("nd,nd->n", vectors, vectors[others]) > _LEAST_LIKENESS
-    return np.column_stack([np.nonzero(fresh)[0], found[fresh]])
 
 
 def _crowd_distances(prints: np.ndarray, rows: np.ndarray, around: np.ndarray, rivals: np.ndarray) -> np.ndarray:

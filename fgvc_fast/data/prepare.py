@@ -151,7 +151,7 @@ def prepare_table(
             elif make_split:
                 refuse(
                     "no photo can be held out for validation. "
-                    "Some class needs two different photos, in different groups if there are groups."
+                    "Some class needs two photos that are not copies, frames of one burst, or in one group."
                 )
     else:
         photos.classes = sorted(table.label.unique())

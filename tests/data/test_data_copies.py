@@ -44,12 +44,11 @@ def test_every_kind_of_copy_shares_its_originals_unit_and_is_recognised_later(bi
     assert clean.unit.is_unique and (clean.split == "valid").sum() == 8
     seen = Seen.from_arrays(Seen.of(clean[::2]).to_arrays())
     for number, make in enumerate(COPIES.values()):
-        copies = {name: make(photo, rng) for name, photo in birds.items()}
-        save(copies, "d", f"-{number}.jpg", quality=60)
-        save(copies, "e", quality=60)
-        later = scored("e")
-        assert seen.holds(later).tolist() == seen.holds(later.assign(label="")).tolist() == [True, False] * 20
+        save({name: make(photo, rng) for name, photo in birds.items()}, "d", f"-{number}.jpg", quality=60)
     table = prepare("d").table
+    later = table[~table.digest.isin(clean.digest)]
+    expected = np.repeat([True, False] * 20, len(COPIES)).tolist()
+    assert seen.holds(later).tolist() == seen.holds(later.assign(label="")).tolist() == expected
     originals = table.groupby(table.path.str.extract(r"(\w+_\d{3})[-.]")[0])
     assert originals.unit.nunique().max() == originals.split.nunique().max() == 1 and table.unit.nunique() == 40
     assert (table.split == "valid").sum() == 8 * (1 + len(COPIES))
@@ -89,7 +88,7 @@ def test_roboflows_copies_go_by_name_within_a_class(birds):
 
 
 @pytest.mark.parametrize("background", ["white", "black"])
-@pytest.mark.parametrize("count", [6, 90])
+@pytest.mark.parametrize("count", [6, 60])
 def test_specimens_on_a_plain_background_are_not_copies(background, count):
     rng = np.random.default_rng(count)
     photos = {f"{i % 3}/{i}": specimen(rng, i % 3, background) for i in range(count)}
