@@ -155,7 +155,7 @@ def out_of_fold(features: Tensor, labels: Tensor, num_classes: int, units: Tenso
     found = OutOfFold(labels.clone(), features.new_ones(len(labels)), features.new_zeros(len(labels)), labels < 0)
     for moments, held in folds:
         weight, bias = tuning.classifier(moments)
-        for rows in held.split(max(1, 2**20 // num_classes)):
+        for rows in held.split(max(1, 2**22 // num_classes)):
             logs = F.linear(features[rows], weight, bias + log_prior).log_softmax(1)
             best, found.predicted[rows] = logs.max(1)
             found.confidence[rows], found.judged[rows] = best.exp(), True

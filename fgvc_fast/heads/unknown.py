@@ -12,33 +12,35 @@ from fgvc_fast.heads.moments import Moments
 FLAGGED_SHARE = 0.05
 RUNNER_UP_WEIGHT = 0.25
 SHRINKAGE = 1.0
-PRIOR_PHOTOS = 10  # the weight of what is assumed of a class's spread, or of a tuned backbone's scores
+NEIGHBOURS, PER_CLASS = 4096, 128  # the most that are kept, though every class has one
+AXES, AXIS_WEIGHT = 64, 3.0  # a squared distance counts this much again along the axes that tell classes apart
+PRIOR_PHOTOS = 10  # how many held-out photos the scores of a memorised training set count as
 SAMPLE = 4000  # photos scored to set the threshold
-_UNRELATED = (RUNNER_UP_WEIGHT - 1) * math.log(2)  # the familiarity at right angles to every class
-_Z_85, _Z_99 = 1.0364, 2.3263
+_NOTHING = -1e9
+_Z_85, _Z_SURE = 1.0364, 2.5758
 
 
 class Unknown(nn.Module):
     """Gives each embedding a familiarity; below `threshold`, its photo is unknown.
 
-    Familiarity falls with the log of the cosine distance to the nearest class mean, in whitened features, and rises
-    a little with that to the second nearest: a new species is far from every class, or falls between two. The
-    features are not centred first, which keeps an unrelated photo far away however alike the classes are.
+    Familiarity falls with the log of the cosine distance to the nearest known photo, in whitened features, and rises
+    a little with that to the nearest of another class: a new species is far from every class, or falls between two.
+    The features are not centred first, which keeps an unrelated photo far away however alike the classes are.
     """
 
     whitening: Tensor
+    axes: Tensor
     origin: Tensor
-    means: Tensor
-    scales: Tensor
+    neighbours: Tensor  # classes, photos, D + axes
     threshold: Tensor
 
     def __init__(self, num_features: int) -> None:
         super().__init__()
         self.register_buffer("whitening", torch.eye(num_features))
-        self.register_buffer("origin", torch.zeros(num_features))
-        self.register_buffer("means", torch.zeros(1, num_features))
-        self.register_buffer("scales", torch.ones(1))
-        self.register_buffer("threshold", torch.tensor(-1e9))
+        self.register_buffer("axes", torch.zeros(num_features, 1))
+        self.register_buffer("origin", torch.zeros(num_features + 1))
+        self.register_buffer("neighbours", torch.zeros(1, 1, num_features + 1))
+        self.register_buffer("threshold", torch.tensor(_NOTHING))
         self.register_load_state_dict_pre_hook(_adopt_shapes)
 
     @torch.no_grad()
@@ -57,53 +59,63 @@ class Unknown(nn.Module):
             scored.append(evenly(held[torch.isin(labels[held], labels[others].unique())], SAMPLE // 5))
             scores.append(self(features[scored[-1]]))
         self._learn(directions, labels, rows)
-        known = torch.cat(scores)
+        right_angle = 1 + (self.neighbours + self.origin).square().sum(2).mean()
+        known, unrelated = torch.cat(scores), (RUNNER_UP_WEIGHT - 1) * right_angle.log()
         independent = len(units[torch.cat(scored)].unique())
-        if memorised and len(known) > 1:
-            known = evenly((2 * known - known.mean() - known.std()).sort().values, 2 * PRIOR_PHOTOS)[1::2]
+        if memorised:  # until held-out photos say otherwise, new ones lie a quarter of the way to unrelated ones
+            known = evenly(known.lerp(unrelated, 0.25).sort().values, 2 * PRIOR_PHOTOS)[1::2]
             independent = min(independent, len(known))
         if held_out is not None:
             unseen = self(held_out[evenly(canonical_order(held_out), SAMPLE)])
             known, independent = torch.cat([known, unseen]), independent + len(unseen)
-        self.threshold = _lower_limit(known, independent)
+        self.threshold = _lower_limit(known, independent, unrelated)
 
     def _learn(self, directions: Tensor, labels: Tensor, rows: Tensor) -> None:
         moments = Moments(directions, labels, int(labels.max()) + 1, rows)
         self.whitening = torch.linalg.inv(moments.factor(SHRINKAGE)).T.contiguous()
         self.whitening /= self.whitening.diagonal().mean()
-        means = F.normalize((moments.means + moments.centre) @ self.whitening)
-        self.origin = means[moments.seen].mean(0)
-        self.means = means[moments.seen] - self.origin
+        means = F.normalize((moments.means[moments.seen] + moments.centre) @ self.whitening)
+        axes = torch.linalg.svd((means - means.mean(0)).cpu(), full_matrices=False).Vh[
+            : min(AXES, max(1, len(means) - 1))
+        ]
+        weight = AXIS_WEIGHT * min(1, max(0, len(means) - 2) / 10)  # on a few axes, anything lands near by chance
+        self.axes = (axes.T * weight**0.5).to(means).contiguous()
 
-        sample = evenly(rows, 25 * SAMPLE)
-        squares = (F.normalize(directions[sample] @ self.whitening) - means[labels[sample]]).square().sum(1)
-        counts = labels[sample].bincount(minlength=len(means))
-        totals = labels[sample].cpu().bincount(squares.cpu(), len(means)).to(squares)
-        freedom = (counts - 1).clamp(min=0)
-        pooled = totals.sum() / freedom.sum().clamp(min=1) + 1e-12
-        spreads = (totals / pooled + PRIOR_PHOTOS) / (freedom + PRIOR_PHOTOS)
-        self.scales = spreads[moments.seen].rsqrt()
+        counts, room = moments.counts[moments.seen, None], min(PER_CLASS, max(1, NEIGHBOURS // len(means)))
+        slots = torch.arange(min(room, int(counts.max())), device=counts.device)
+        kept = rows[counts.cumsum(0) - counts + slots * counts // len(slots)]
+        own_share = 0.75 * min(1, (room - 1) / 16)  # the fewer photos stand for a class, the nearer to its mean
+        points = self._place(means[:, None].lerp(F.normalize(directions[kept] @ self.whitening, dim=2), own_share))
+        self.origin = points.mean((0, 1))
+        self.neighbours = points - self.origin  # the shift only spares float32 its precision
+
+    def _place(self, whitened: Tensor) -> Tensor:
+        directions = F.normalize(whitened, dim=-1)
+        return torch.cat([directions, directions @ self.axes], -1)
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        points = F.normalize(embeddings @ self.whitening) - self.origin  # the shift only spares float32 its precision
-        squares = points.square().sum(1, keepdim=True) - 2 * points @ self.means.T + self.means.square().sum(1)
-        nearest = (squares.clamp(min=1e-10) * self.scales).topk(min(2, len(self.scales)), largest=False).values.log()
+        classes, photos, width = self.neighbours.shape
+        points, known = self._place(embeddings @ self.whitening) - self.origin, self.neighbours.reshape(-1, width)
+        squares = points.square().sum(1, keepdim=True) - 2 * points @ known.T + known.square().sum(1)
+        by_class = squares.reshape(-1, classes, photos).amin(2).clamp(min=1e-10)
+        nearest = by_class.topk(min(2, classes), largest=False).values.log()
         return RUNNER_UP_WEIGHT * nearest[:, -1] - nearest[:, 0]
 
 
-def _lower_limit(scores: Tensor, independent: int) -> Tensor:
-    """The score under which 5% of known photos fall, lowered until it is 99% sure that no more than 15% do.
+def _lower_limit(scores: Tensor, independent: int, unrelated: Tensor) -> Tensor:
+    """The score under which 5% of known photos fall, lowered until it is 99.5% sure that no more than 15% do.
 
     The first is the conformal quantile; the second is the normal tolerance limit, in Natrella's approximation.
-    However few the scores, the limit stops well short of passing unrelated photos.
+    However few the scores, the limit stops well short of the score of an `unrelated` photo.
     """
     if len(scores) < 2:
-        return scores.new_tensor(-1e9)
-    count = max(independent, 6)
-    a, b = 1 - _Z_99**2 / (2 * count - 2), _Z_85**2 - _Z_99**2 / count
-    tolerated = scores.mean() - scores.std() * (_Z_85 + math.sqrt(_Z_85**2 - a * b)) / a
+        return scores.new_tensor(_NOTHING)
+    count = max(independent, 7)
+    a, b = 1 - _Z_SURE**2 / (2 * count - 2), _Z_85**2 - _Z_SURE**2 / count
+    distances = (-scores / 2).exp()  # these are nearer to normal than their logs
+    tolerated = -2 * (distances.mean() + distances.std() * (_Z_85 + math.sqrt(_Z_85**2 - a * b)) / a).log()
     quantile = scores.sort().values[max(0, int(FLAGGED_SHARE * (len(scores) + 1)) - 1)]
-    return quantile.minimum(tolerated.maximum(_UNRELATED + (quantile - _UNRELATED) / 3)) - 1e-3
+    return quantile.minimum(tolerated.maximum((quantile + unrelated) / 2)) - 1e-3
 
 
 def _adopt_shapes(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:

@@ -71,3 +71,8 @@ def test_the_order_of_rows_changes_nothing_and_a_new_head_loads_the_state():
     loaded.load_state_dict(torch.nn.Sequential(fitted(features, 4)).state_dict())
     assert torch.allclose(loaded(features), head(features), atol=1e-3)
     assert torch.allclose(loaded[0].threshold, head.threshold, atol=1e-3)
+
+
+def test_a_memorised_training_set_still_flags_unrelated_photos():
+    head = fitted(draw(classes(12), 15, noise=0.3), 12, memorised=True)
+    assert flagged(head, torch.randn(200, 64)) > 0.9
