@@ -57,7 +57,8 @@ def _greedy(points: Tensor, doubt: Tensor, labelled: Tensor, count: int) -> Tens
     prior = (labelled @ labelled.T - 1).exp() + NOISE * torch.eye(len(labelled), device=points.device)
     explained = torch.linalg.solve_triangular(torch.linalg.cholesky(prior), (known - 1).exp(), upper=False)
     covariance = (alike - 1).exp() - explained.T @ explained
-    free, picked = ~(known > _COPY).any(0), []
+    free = ~(known > _COPY).any(0)
+    picked: list[int] = []
     while len(picked) < count and free.any():
         worth = doubt * covariance.norm(dim=1).square() / (covariance.diagonal() + NOISE)
         index = int(worth.masked_fill(~free, -1).argmax())
