@@ -1,5 +1,6 @@
 """Photos that must not be told apart by a split or a score: identical files, near copies, and one observation's."""
 
+import hashlib
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -11,7 +12,8 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from fgvc_fast.data.fingerprints import LENGTH
+from fgvc_fast.data.cache import VIEW_SHARE, DiskCache
+from fgvc_fast.data.fingerprints import LENGTH, VERSION
 from fgvc_fast.data.images import content_digest
 from fgvc_fast.data.near import near_pairs
 from fgvc_fast.data.split import hashed
@@ -158,10 +160,23 @@ def _pictures(digests: np.ndarray, marks: np.ndarray, asked: np.ndarray) -> np.n
     files = pd.factorize(digests, sort=True)[0]
     firsts = np.unique(files, return_index=True)[1]  # in the order of content, so that row order has no say
     labels = pd.Series(marks["label"]).groupby(files).max().to_numpy()
-    near = firsts[near_pairs(marks["fingerprint"][firsts], labels, np.unique(files[asked]))]
+    near = firsts[_remembered_pairs(marks["fingerprint"][firsts], labels, np.unique(files[asked]))]
     origins = pd.Series(marks["origin"], dtype="Int64").replace(0, pd.NA)
     prints = pd.Series([row.tobytes() if row.any() else None for row in marks["fingerprint"]], dtype=object)
     return _components(len(files), [_sharing(files), _sharing(origins), _sharing(prints), near])
+
+
+def _remembered_pairs(prints: np.ndarray, labels: np.ndarray, asked: np.ndarray) -> np.ndarray:
+    """`near_pairs` through the cache, since it takes a minute at 100,000 photos and every command asks again."""
+    key = hashlib.sha256(f"{VERSION} {len(prints)}".encode())
+    for array in (prints, labels, asked):
+        key.update(array.tobytes())
+    cache = DiskCache("views", VIEW_SHARE)
+    if (known := cache.get(key.hexdigest())) is not None:
+        return np.frombuffer(known, np.int64).reshape(-1, 2)
+    pairs = near_pairs(prints, labels, asked).astype(np.int64)
+    cache.put(key.hexdigest(), pairs.tobytes())
+    return pairs
 
 
 def _sharing(values: np.ndarray | pd.Series) -> np.ndarray:

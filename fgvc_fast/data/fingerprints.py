@@ -7,7 +7,7 @@ Unlike the bits of a perceptual hash, two of them can be laid over each other, s
 import cv2
 import numpy as np
 
-VERSION = 1  # raise it whenever `fingerprint` gives other bytes
+VERSION = 1  # raise it whenever `fingerprint` gives other bytes, or `near_pairs` other pairs
 LENGTH = 432
 _GREY, _RED, _COLOURS = slice(0, 241), slice(241, 417), slice(417, LENGTH)
 _SIDE = 64  # no view is smaller, so every decoding has these pixels
@@ -41,7 +41,7 @@ def fingerprint(pixels: np.ndarray) -> bytes:
 
 def outlines(prints: np.ndarray) -> np.ndarray:
     """Short unit vectors whose dot product is high for copies, without any alignment."""
-    return _unit(_faded(prints[:, :_OUTLINE], 9) / np.sqrt(_FREQUENCIES[:_OUTLINE]))
+    return _unit(_faded(prints[:, :_OUTLINE], 6) / np.sqrt(_FREQUENCIES[:_OUTLINE]))
 
 
 def have_edges(prints: np.ndarray) -> np.ndarray:

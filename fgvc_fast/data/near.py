@@ -59,7 +59,7 @@ def near_pairs(prints: np.ndarray, labels: np.ndarray, asked: np.ndarray) -> np.
 
 def _candidates(vectors: np.ndarray, labels: np.ndarray, asked: np.ndarray, around: np.ndarray) -> np.ndarray:
     """Each asked row with its nearest few of all, and of its own class, where a shifted copy is easier to find."""
-    others = np.where(labels[asked, None] != 0, _classmates(vectors, labels, asked, 4), around[:, 2:6])
+    others = np.where(labels[asked, None] != 0, _classmates(vectors, labels, asked, 8), around[:, 2:10])
     found = np.sort(np.hstack([around[:, :2], others]), 1)
     likeness = np.column_stack([np.einsum("nd,nd->n", vectors[asked], vectors[column]) for column in found.T])
     worthy = (np.diff(found, axis=1, prepend=-1) > 0) & (likeness > _LEAST_LIKENESS)

@@ -1,12 +1,13 @@
 """How many copies are found, how many photos are linked without any being added, and how the time grows.
 
-    python tests/benchmarks/copies.py DATA [DATA...] [--count 100] [--scale 10000 100000]
+    python tests/benchmarks/copies.py DATA [DATA...] [--count 100] [--bursts] [--scale 10000 100000]
 
-Copies of `count` training photos are saved at JPEG quality 60 and added to the whole source, one kind at a time.
+Copies of `count` training photos are saved at JPEG quality 60 and looked for among the training photos.
 """
 
 import argparse
 import io
+import os
 import sys
 import time
 from pathlib import Path
@@ -19,9 +20,10 @@ from fgvc_fast.data.copies import Seen, link
 from fgvc_fast.data.fingerprints import fingerprint
 from fgvc_fast.data.images import decode, upright
 from fgvc_fast.data.prepare import prepare
+from fgvc_fast.data.split import choose_valid
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from copy_makers import COPIES
+from copy_makers import COPIES, next_frame
 
 
 def saved_fingerprint(photo):
@@ -53,6 +55,18 @@ def accuracy(data, count, rng):
     return table
 
 
+def bursts(table, rng):
+    """Every training photo becomes four frames: how many validation photos then have a frame in training?"""
+    train = table[table.split != "test"]
+    photos = (upright(path, 320) for path in train.path)
+    rows = train.loc[train.index.repeat(4)].rename_axis("burst").reset_index()
+    prints = [saved_fingerprint(next_frame(photo, rng)) for photo in photos for _ in range(4)]
+    rows = link(rows.assign(digest=rows.digest + rows.index.astype(str), fingerprint=prints))
+    valid = choose_valid(rows, 0.2, 0, np.zeros(len(rows), bool))
+    leaked = rows.burst[valid].isin(rows.burst[~valid]).sum()
+    print(f"  as bursts of four: {leaked} of {valid.sum()} leak; the largest unit has {rows.unit.value_counts().max()}")
+
+
 def scaling(table, sizes, rng):
     """Blends of two photos stand in for more photos: as varied as the source, or on its one background."""
     pixels = np.array([upright(path, 256).resize((64, 64), Image.Resampling.BOX) for path in table.path[:1000]])
@@ -72,8 +86,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="+")
     parser.add_argument("--count", type=int, default=100)
+    parser.add_argument("--bursts", action="store_true")
     parser.add_argument("--scale", type=int, nargs="*", default=[])
     arguments = parser.parse_args()
+    os.environ["FGVC_CACHE_GB"] = "0"  # or a second run would time the cache
     for data in arguments.data:
         rng = np.random.default_rng(1)
-        scaling(accuracy(data, arguments.count, rng), arguments.scale, rng)
+        table = accuracy(data, arguments.count, rng)
+        if arguments.bursts:
+            bursts(table, rng)
+        scaling(table, arguments.scale, rng)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fgvc_fast.data import cache, verify
+from fgvc_fast.data import cache, copies, verify
 from fgvc_fast.data.cache import DiskCache, ViewCache
 from fgvc_fast.data.images import content_digest, read_view
 from fgvc_fast.data.prepare import prepare
@@ -93,6 +93,7 @@ def test_each_photo_is_decoded_once_and_not_at_all_in_a_second_run(photos, misse
     first = prepare(tmp_path / "photos")
     for name in ("read_bytes", "count_pixels"):
         monkeypatch.setattr(verify, name, None)
+    monkeypatch.setattr(copies, "near_pairs", None)
     second = prepare(tmp_path / "photos")
     for path in photos:
         assert np.array_equal(ViewCache(second.side).read(path).pixels, read_view(path, second.side).pixels)
