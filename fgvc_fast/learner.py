@@ -151,6 +151,8 @@ def _build(
     own: Additions,
 ) -> FgvcLearner:
     learn = new_learner(dls, make_recipe(base, **changes), start, earlier, compute, own)
+    if changes.get("batch_norm", "frozen") != "frozen" and not learn.network.backbone.learning_norms:
+        raise InputError("--batch-norm (batch_norm=) has no effect on a backbone without BatchNorm. Leave it out.")
     if learn.start and not learn.start.complete and learn.recipe.epochs and "epochs" not in changes:
         say("The new data lacks many of the earlier photos, so only the classifier is updated (epochs=0).")
         learn.recipe = replace(learn.recipe, epochs=0, freeze_epochs=0)

@@ -21,13 +21,11 @@ class ClassMeans(nn.Module):
 
     def __init__(self, num_features: int, num_classes: int) -> None:
         super().__init__()
-        shapes: dict[str, list[int]] = {
-            "centre": [num_features],
-            "whitening": [num_features] * 2,
-            "means": [num_classes, num_features],
-        }
-        for name, shape in (shapes | {"reach": [], "threshold": []}).items():
-            self.register_buffer(name, torch.zeros(shape))
+        self.register_buffer("centre", torch.zeros(num_features))
+        self.register_buffer("whitening", torch.eye(num_features))
+        self.register_buffer("means", torch.zeros(num_classes, num_features))
+        self.register_buffer("reach", torch.ones(()))
+        self.register_buffer("threshold", torch.zeros(()))
 
     def forward(self, embeddings: Tensor) -> Tensor:
         whitened = (embeddings - self.centre) @ self.whitening.T

@@ -86,7 +86,7 @@ def _is_export(file: Path) -> bool:
         return b"fgvc_fast" in (start := stream.read(512)) and start.startswith(b"PK")
 
 
-def export(learn: "FgvcLearner", fname: str | Path, pickle_module: Any, pickle_protocol: int) -> None:
+def export(learn: "FgvcLearner", fname: str | Path, pickle_module: Any, pickle_protocol: int, overwrite: bool) -> None:
     """`FgvcLearner.export`."""
     parts = parts_of(learn)
     callbacks: list[Callback] = parts[2]["cbs"]
@@ -102,7 +102,7 @@ def export(learn: "FgvcLearner", fname: str | Path, pickle_module: Any, pickle_p
                     "notebook defines. Define it there before load_learner, move it to a module, or remove it.",
                     stacklevel=3,
                 )
-        with claim(fname, inputs=inputs, own=_is_export) as file:
+        with claim(fname, inputs=inputs, overwrite=overwrite, own=_is_export) as file:
             save_atomically(_Rebuilt(parts), file, pickle_module=pickle_module, pickle_protocol=pickle_protocol)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise InputError(

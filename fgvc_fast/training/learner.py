@@ -344,16 +344,24 @@ class FgvcLearner(Learner):
         items = (self.dls[ds_idx] if dl is None else dl).items
         draw_results(self, sample(items, max_n) if shuffle and dl is None else items[:max_n], **kwargs)
 
-    def export(self, fname: str | Path = "export.pkl", pickle_module: Any = pickle, pickle_protocol: int = 4) -> None:
+    def export(
+        self,
+        fname: str | Path = "export.pkl",
+        pickle_module: Any = pickle,
+        pickle_protocol: int = 4,
+        *,
+        overwrite: bool = False,
+    ) -> None:
         """Save for fastai's `load_learner`: settings and tensors, without photos or paths, for any later release.
 
         Args:
             fname: the file, as given and not under `learn.path`
             pickle_module: cloudpickle keeps your own functions inside the file, for this version of Python only
             pickle_protocol: as for `torch.save`
+            overwrite: replace a file that is not an exported learner
 
         Example:
             learn.export("birds.pkl")
         """
         if is_first_process():
-            exporting.export(self, fname, pickle_module, pickle_protocol)
+            exporting.export(self, fname, pickle_module, pickle_protocol, overwrite)

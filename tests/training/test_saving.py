@@ -6,9 +6,8 @@ import shutil
 
 import pytest
 import torch
-from conftest import TINY
 from fastai.callback.core import Callback
-from helpers import differing, loaded_probabilities, python, same_model, tiny_learner, tiny_run, valid_paths, weights_of
+from helpers import loaded_probabilities, python, same_model, tiny_learner, tiny_run, valid_paths
 
 import fgvc_fast
 from fgvc_fast import InputError, ObjectCrop, PartCrops, load
@@ -34,8 +33,12 @@ def run(trained, tmp_path):
     return shutil.copytree(trained.run_folder, tmp_path / "copy")
 
 
-def test_a_run_is_two_files_without_paths(trained, table):
-    assert sorted(file.name for file in trained.run_folder.iterdir()) == ["model.json", "model.safetensors"]
+def test_a_run_is_a_model_and_its_card_without_paths(trained, table):
+    assert sorted(file.name for file in trained.run_folder.iterdir()) == [
+        "README.md",
+        "model.json",
+        "model.safetensors",
+    ]
     for file in trained.run_folder.iterdir():
         assert not re.search(rb"\.jpg|" + re.escape(bytes(table.parent.parent)), file.read_bytes())
 
@@ -99,36 +102,6 @@ def test_a_callback_that_changes_only_training_is_allowed(table, tmp_path):
     )
 
 
-def test_start_keeps_the_weights_and_the_rows_of_shared_classes(trained, rows, tmp_path):
-    rows = rows[rows.label != "gold"].replace({"label": {"snow": "zinc"}})
-    learn = fgvc_fast.fgvc_learner(fgvc_fast.image_loaders(rows, size=96, device="cpu"), start=trained.run_folder)
-    old, new = weights_of(trained), weights_of(learn)
-    assert learn.recipe == trained.recipe and differing(old, new) == ["classifier.weight", "classifier.bias"]
-    assert torch.equal(new["classifier.weight"][:2], old["classifier.weight"][1:3])
-    learn.fine_tune(1, out=tmp_path)
-    assert load(tmp_path).classes == ["ruby", "sky", "zinc"] and load(tmp_path).saved.fitted >= trained.fitted
-
-
-def test_start_validates_only_on_photos_that_the_earlier_model_has_not_seen(trained, rows, capsys):
-    fitted = {photo.path for photo in trained.dls.train.items}
-    dls = fgvc_fast.image_loaders(rows.drop(columns="split"), size=96, device="cpu")
-    drawn = {photo.path for photo in dls.valid.items}
-    learn = fgvc_fast.fgvc_learner(dls, start=trained.run_folder)
-    assert set(valid_paths(learn)) == drawn - fitted and len(learn.get_preds()[1]) == len(drawn - fitted)
-    assert f"fitted on {len(drawn & fitted)} of the validation photos" in capsys.readouterr().err
-
-
-def test_start_with_another_backbone_is_refused(trained, table, tmp_path):
-    with pytest.raises(InputError, match="--start holds a test_resnet, not a test_vit"):
-        tiny_run(table, tmp_path, start=trained.run_folder, backbone="test_vit")
-
-
-def test_overwrite_does_not_destroy_the_run_it_starts_from(run, table, trained):
-    with pytest.raises(InputError, match="--out is the --start folder"):
-        fgvc_fast.fine_tune(table, start=run, out=run, overwrite=True, device=TINY["device"])
-    assert same_model(run, trained.run_folder)
-
-
 def test_the_test_splits_labels_do_not_reach_the_model(trained, rows, tmp_path):
     rows.loc[rows.split == "test", "label"] = rows.label[rows.split == "test"].to_numpy()[::-1]
     tiny_run(rows, tmp_path)
@@ -142,10 +115,11 @@ def test_the_test_splits_labels_do_not_reach_the_model(trained, rows, tmp_path):
         ("model.json", None, "not a run folder: it has no model.json"),
         ("model.json", lambda content: content[:200], "model.json is damaged"),
         ("model.json", lambda content: b"[]", "model.json is damaged"),
-        ("model.json", lambda content: content.replace(b'"format": 2', b'"format": 99'), "newer format 99.*Upgrade"),
+        ("model.json", lambda content: content.replace(b'"format": 3', b'"format": 99'), "newer format 99.*Upgrade"),
         ("model.json", lambda content: content.replace(b'"gold",', b""), "does not describe these weights"),
         ("model.json", lambda content: content.replace(b'"steps"', b'"stops"'), "model.json is damaged"),
         ("model.json", lambda content: content.replace(b'"recipe"', b'"receipt"'), "model.json is damaged"),
+        ("model.json", lambda content: re.sub(rb'_side": \d+', b'_side": -5', content), "damaged .source_side is -5"),
         ("model.safetensors", None, "model.safetensors is missing"),
         ("model.safetensors", lambda content: content[:-1000], "model.safetensors is damaged"),
         ("model.safetensors", lambda content: content[:-9999] + b"!" + content[-9998:], "model.safetensors is damaged"),

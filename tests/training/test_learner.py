@@ -67,7 +67,18 @@ def test_validate_agrees_with_get_preds_and_adds_no_history(learn):
 
 def test_each_epoch_records_every_branch_and_pcp(learn):
     row = learn.history[0]
-    assert list(row) == ["epoch", "train_loss", "valid_loss", "raw", "object", "parts", "accuracy", "pcp", "error_rate"]
+    assert list(row) == [
+        "epoch",
+        "train_loss",
+        "valid_loss",
+        "raw",
+        "object",
+        "parts",
+        "accuracy",
+        "plus_minus",
+        "pcp",
+        "error_rate",
+    ]
     assert all(0 <= row[name] <= 1 for name in ("raw", "object", "parts", "pcp"))
 
 
@@ -144,7 +155,7 @@ def test_fastais_trackers_work_under_fine_tune(table, tmp_path, monkeypatch):
 
 
 def test_a_watched_run_has_fastais_progress_bar(table, monkeypatch, capsys):
-    monkeypatch.setattr("fgvc_fast.training.loop.is_watched", lambda: True)
+    monkeypatch.setattr("fgvc_fast.training.learner.is_watched", lambda: True)
     learn = tiny_learner(table, "plain")
     learn.fine_tune(2)
     assert learn.progress in learn.cbs and capsys.readouterr().out.count("train_loss") == 1
@@ -188,7 +199,7 @@ def test_epochs_0_changes_only_the_classifier_and_fits_the_training_photos(table
     learn = tiny_learner(table, "plain")
     before = weights_of(learn)
     learn.fine_tune(0)
-    assert set(differing(before, weights_of(learn))) - {"temperature"} == {"classifier.weight", "classifier.bias"}
+    assert set(differing(before, weights_of(learn))) - {"log_prior"} == {"classifier.weight", "classifier.bias"}
     probabilities, labels = learn.get_preds(dl=learn.dls.test_dl(learn.dls.train.items, with_labels=True))
     assert (probabilities.argmax(1) == labels).float().mean() > 0.5
 

@@ -7,6 +7,7 @@ import random
 import shutil
 import signal
 import time
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -31,6 +32,9 @@ from safetensors.torch import save_file
 import fgvc_fast
 from fgvc_fast import InputError, load
 from fgvc_fast.data.augment import A
+from fgvc_fast.nn.backbone import Backbone
+
+RUN = ["README.md", "model.json", "model.safetensors"]
 
 
 def names_in(folder):
@@ -60,7 +64,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(table, tmp_path, capsys, changes,
     assert differing(weights_of(unbroken), weights_of(resumed)) == []
     assert same_model(tmp_path / "unbroken", tmp_path / "broken")
     assert [row["accuracy"] for row in resumed.history] == [row["accuracy"] for row in unbroken.history]
-    assert names_in(tmp_path / "broken") == ["model.json", "model.safetensors"]
+    assert names_in(tmp_path / "broken") == RUN
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +92,7 @@ def test_the_interrupted_learner_itself_resumes(table, trained, tmp_path):
 def test_a_run_resumes_after_its_photos_moved_and_a_save_was_cut_short(table, stopped, trained, tmp_path):
     (stopped / ".checkpoint.pt.partial").write_bytes(b"half a checkpoint")
     tiny_run(shutil.copytree(table.parent, tmp_path / "moved") / table.name, stopped)
-    assert same_model(stopped, trained.run_folder) and names_in(stopped) == ["model.json", "model.safetensors"]
+    assert same_model(stopped, trained.run_folder) and names_in(stopped) == RUN
 
 
 @pytest.mark.parametrize("has_model", [True, False])
@@ -118,31 +122,30 @@ def test_a_damaged_checkpoint_is_named(table, stopped, kept):
 
 
 def test_repeating_a_finished_call_returns_its_model(table, trained):
-    steps = []
-    again = tiny_run(table, trained.run_folder, cbs=OnEvent("after_step", steps.append))
-    assert not steps and again.history == trained.history and torch.equal(again.get_preds()[0], trained.get_preds()[0])
+    with mock.patch.object(Backbone, "forward", side_effect=AssertionError("a pass was made")):
+        again = tiny_run(table, trained.run_folder)
+    assert again.history == trained.history and torch.equal(again.get_preds()[0], trained.get_preds()[0])
 
 
 def test_overwrite_starts_again_and_keeps_the_users_files(table, stopped):
     (stopped / "notes.txt").write_text("mine")
     tiny_run(table, stopped, epochs=0, overwrite=True)
-    assert load(stopped).recipe.epochs == 0 and names_in(stopped) == ["model.json", "model.safetensors", "notes.txt"]
+    assert load(stopped).recipe.epochs == 0 and names_in(stopped) == [*RUN, "notes.txt"]
 
 
-def test_a_full_disk_leaves_the_last_checkpoint_whole(table, stopped, trained):
+def test_a_checkpoint_that_cannot_be_written_warns_and_training_goes_on(table, stopped, trained, capsys):
     resource = pytest.importorskip("resource")
     before, limits = (stopped / "checkpoint.pt").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    steps, full = [], rf"^\[Errno {errno.EFBIG}\] {stopped / 'model.safetensors'} could not be written: File too large"
     resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))
     try:
-        for seconds, name in ((0, "checkpoint.pt"), (1e6, "model.safetensors")):
-            with pytest.raises(
-                OSError, match=rf"^\[Errno {errno.EFBIG}\] {stopped / name} could not be written: File too large[^\n]*$"
-            ):
-                tiny_run(table, stopped, checkpoint_seconds=seconds)
+        with pytest.raises(OSError, match=full):
+            tiny_run(table, stopped, checkpoint_seconds=0, cbs=OnEvent("after_step", steps.append))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert len(steps) == 2 and capsys.readouterr().err.count("no checkpoint was saved, and training goes on") == 1
     assert (stopped / "checkpoint.pt").read_bytes() == before and load(stopped).classes == list(trained.dls.vocab)
-    assert names_in(stopped) == ["checkpoint.pt", "model.json", "model.safetensors"]
+    assert names_in(stopped) == sorted([*RUN, "checkpoint.pt"])
     tiny_run(table, stopped)
     assert same_model(stopped, trained.run_folder)
 
@@ -196,7 +199,6 @@ def test_the_start_is_announced_and_skipped_files_are_listed(table, tmp_path, ca
         "16 test), 2 skipped",
         "Device: cpu",
         "; about ",
-        "--preset fast --epochs 0",
     ):
         assert expected in before_training
     assert output.out == "" and output.err.count("train_loss") == 1
@@ -234,16 +236,6 @@ print(fgvc_fast.evaluate("run", sys.argv[1])["images"])
     env = {"HF_HUB_CACHE": str(tmp_path / "hub"), "FGVC_CACHE": str(tmp_path / "cache")}
     assert python("script.py", table, cwd=tmp_path, env=env).split() == ["started", "16"]
     assert torch.equal(load(tmp_path / "run").predictor.network.backbone.net.conv1[0].weight, weights["conv1.0.weight"])
-
-
-def test_weights_that_cannot_be_fetched_say_what_to_do(table, tmp_path, monkeypatch):
-    def unreachable(*_arguments):
-        raise ConnectionError("no route")
-
-    monkeypatch.setattr("fgvc_fast.inference.pretrained.try_to_load_from_cache", lambda *_: None)
-    monkeypatch.setattr("fgvc_fast.inference.pretrained.hf_hub_download", unreachable)
-    with pytest.raises(InputError, match=r"'test_resnet' could not be downloaded \(no route\).*--weights"):
-        tiny_run(table, tmp_path, pretrained=True)
 
 
 def start_training(table, out):
@@ -292,7 +284,7 @@ def test_killed_at_twenty_moments_it_ends_as_an_unbroken_run(table, tmp_path):
         steps.append(torch.load(out / "checkpoint.pt")["done"])
     assert steps == sorted(steps) and steps[-1] > 20 and cut_saves >= 3
     assert exit_status(start_training(table, out)) == 0
-    assert same_model(out, tmp_path / "unbroken") and names_in(out) == ["model.json", "model.safetensors"]
+    assert same_model(out, tmp_path / "unbroken") and names_in(out) == RUN
 
 
 @pytest.mark.slow

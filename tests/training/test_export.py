@@ -2,12 +2,17 @@
 
 import json
 import os
+import pickletools
+import re
 import zipfile
 
 import pytest
 import torch
 from fastai.callback.progress import CSVLogger
+from fastai.callback.training import GradientClip
 from fastai.learner import load_learner
+from fastai.losses import FocalLossFlat
+from fastai.metrics import error_rate
 from helpers import OnEvent, python, tiny_learner, valid_paths
 
 from fgvc_fast import InputError
@@ -32,7 +37,7 @@ def test_an_export_holds_no_photos_and_no_paths(table, tmp_path, last_call):
     assert table.parent.name.encode() not in content and b".jpg" not in content
     with zipfile.ZipFile(tmp_path / "birds.pkl") as archive:
         tensor_bytes = sum(entry.file_size for entry in archive.infolist() if "/data/" in entry.filename)
-    own = sum(value.nbytes for value in [*learn.network.parameters(), *learn.network.buffers()])
+    own = sum(value.nbytes for value in learn.network.state_dict().values())
     assert 0 <= tensor_bytes - own < 2000
 
 
@@ -60,8 +65,41 @@ def test_an_export_says_how_to_train_further(trained, tmp_path):
     reloaded = load_learner(tmp_path / "birds.pkl")
     with pytest.raises(InputError, match="holds no photos.*start=RUN"):
         reloaded.fine_tune(1)
-    with pytest.raises(InputError, match="still has its photos"):
+    with pytest.raises(InputError, match="holds no photos"):
         reloaded.save_run(tmp_path / "run")
+
+
+def test_an_export_names_one_function_of_the_package_and_no_path_object(trained, tmp_path):
+    trained.export(tmp_path / "birds.pkl")
+    with zipfile.ZipFile(tmp_path / "birds.pkl") as archive:
+        (pickled,) = (archive.read(name) for name in archive.namelist() if name.endswith("data.pkl"))
+    texts = {argument for _, argument, _ in pickletools.genops(pickled) if isinstance(argument, str)}
+    assert {text for text in texts if re.search("fgvc_fast|fastai|timm|pathlib", text)} == {"fgvc_fast:rebuild_learner"}
+
+
+def test_a_users_objects_come_back_and_one_that_other_processes_lack_is_named(table, tmp_path, monkeypatch):
+    def my_metric(predictions, labels):
+        return predictions.mean()
+
+    my_metric.__module__, my_metric.__qualname__ = "__main__", "my_metric"
+    monkeypatch.setattr("__main__.my_metric", my_metric, raising=False)
+    learn = tiny_learner(table, metrics=[my_metric, error_rate], cbs=GradientClip(0.5), loss_func=FocalLossFlat())
+    with pytest.warns(UserWarning, match="Another process will not find my_metric,"):
+        learn.export(tmp_path / "birds.pkl")
+    again = load_learner(tmp_path / "birds.pkl")
+    assert [metric.name for metric in again.metrics][-2:] == ["my_metric", "error_rate"]
+    assert again.gradient_clip.max_norm == 0.5 and isinstance(again.loss_func, FocalLossFlat)
+    assert learn.gradient_clip.learn is learn and again.gradient_clip.learn is again
+
+
+def test_an_export_replaces_only_an_export(trained, tmp_path):
+    (tmp_path / "notes.pkl").write_text("mine")
+    with pytest.raises(InputError, match="notes.pkl exists"):
+        trained.export(tmp_path / "notes.pkl")
+    assert (tmp_path / "notes.pkl").read_text() == "mine"
+    trained.export(tmp_path / "notes.pkl", overwrite=True)
+    trained.export(tmp_path / "notes.pkl")
+    assert list(load_learner(tmp_path / "notes.pkl").dls.vocab) == list(trained.dls.vocab)
 
 
 @pytest.mark.slow
