@@ -2,10 +2,10 @@
 
 import sys
 import time
-import traceback
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Unpack
 
 import torch
@@ -159,6 +159,16 @@ def _build(
     return learn
 
 
+def _forget_stopped_cell() -> None:
+    """A notebook keeps its last exception's frames, and with them the memory of a fit that was stopped."""
+    step, package = getattr(sys, "last_traceback", None), Path(__file__).parent
+    while step and step.tb_next:
+        if Path(step.tb_next.tb_frame.f_code.co_filename).is_relative_to(package):
+            step.tb_next = None
+            free_memory()
+        step = step.tb_next
+
+
 def _earlier(start: StartOptions) -> Saved | None:
     return read(local_folder(start.start)) if start.start else None
 
@@ -197,6 +207,7 @@ def fgvc_learner(
     Example:
         learn = fgvc_learner(image_loaders("photos/"), "fast", metrics=error_rate)
     """
+    _forget_stopped_cell()
     changes, starting, computing = sort_options(options, Recipe, StartOptions, ComputeOptions)
     changes = _renamed(changes | ({"localiser": localiser} if isinstance(localiser, str) else {}), bs, wd)
     start, compute = StartOptions(**starting), ComputeOptions(**computing)
@@ -212,17 +223,6 @@ def fgvc_learner(
     learn = _build(loaders, base, changes, start, earlier, compute, own)
     learn.suited = suited
     return learn
-
-
-def _forget_stopped_cell() -> None:
-    """A notebook keeps the last exception's frames, and with them the memory of a fit that was stopped."""
-    for frame, _ in traceback.walk_tb(getattr(sys, "last_traceback", None)):
-        if frame.f_code is fine_tune.__code__:
-            traceback.clear_frames(sys.last_traceback)
-            for cleared, _ in traceback.walk_tb(sys.last_traceback):
-                cleared.f_locals  # noqa: B018 (before Python 3.13, reading it drops the stale copy)
-            free_memory()
-            return
 
 
 @takes(RunOptions, Recipe, StartOptions, DataOptions, ComputeOptions)

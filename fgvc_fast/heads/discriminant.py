@@ -128,11 +128,6 @@ def fit_classifier(features: Tensor, labels: Tensor, num_classes: int, units: Te
     return Classifier(weight, bias, log_prior, float((tuning.logits.argmax(1) == tuning.labels).float().mean()))
 
 
-def fit_discriminant(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """Weight and bias of a calibrated linear classifier for `features` (N, D)."""
-    return fit_classifier(features, labels, classes, torch.arange(len(labels), device=labels.device))[:2]
-
-
 def fit_smoothed(features: Tensor, labels: Tensor, classes: int, smoothing: float) -> tuple[Tensor, Tensor]:
     """Weight and bias from which training with label smoothing can start: a ridge regression on its ideal logits.
 

@@ -103,11 +103,12 @@ def changing_callbacks(learn: Learner) -> list[Callback]:
     ]
     if not suspects or not learn.dls.train.n:
         return []
-    loader, recorders = learn.dls.test_dl(learn.dls.train.items[:4], with_labels=True), [learn.recorder]
+    loader, record = learn.dls.test_dl(learn.dls.train.items[:4], with_labels=True), dict(vars(learn.recorder))
 
     def predictions(without: list[Callback]) -> Tensor:
-        with learn.no_bar(), learn.removed_cbs(without + recorders), torch.random.fork_rng(devices=[]):
+        with learn.no_bar(), learn.removed_cbs(without), torch.random.fork_rng(devices=[]):
             return learn.get_preds(dl=loader, act=lambda logits: logits)[0]
 
     actual, plain = predictions([]), predictions(suspects)
+    vars(learn.recorder).update(record)  # get_preds clears the last fit's curves
     return [] if actual.shape == plain.shape and torch.allclose(actual, plain, atol=1e-5) else suspects

@@ -13,6 +13,7 @@ import pytest
 import torch
 from fastai.learner import load_learner
 from helpers import OnEvent, valid_paths
+from safetensors.torch import load_file, save_file
 
 from fgvc_fast import InputError, evaluate, fine_tune, load
 
@@ -25,7 +26,12 @@ def old(tmp_path, monkeypatch):
     with tarfile.open(Path(__file__).with_name("format2.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
-    return json.loads(Path("expected.json").read_text())
+    runs = json.loads(Path("expected.json").read_text())
+    for name, run in runs.items():  # their backbones stayed frozen, so these are the weights that they began with
+        weights = load_file(f"{name}/model.safetensors").items()
+        prefix, run["call"]["weights"] = "network.backbone.net.", f"{name}.safetensors"
+        save_file({key.removeprefix(prefix): value for key, value in weights if prefix in key}, run["call"]["weights"])
+    return runs
 
 
 def assert_same_answers(learn, answers):

@@ -159,7 +159,7 @@ def test_running_out_of_memory_lowers_the_batch_and_goes_on(table, tmp_path, sma
 
     learn = tiny_run(table, tmp_path, preset="plain", epochs=2, cbs=OnEvent("after_step", watch))
     sizes, progress = zip(*seen, strict=True)
-    assert sizes == (8, 8, *[2] * 27) and list(progress) == sorted(progress) and progress[-1] > 0.98
+    assert sizes == (8, 8, *[2] * 28) and list(progress) == sorted(progress) and progress[-1] > 0.98
     assert len(learn.history) == 2 and "going on with batches of 2" in capsys.readouterr().err
     found = load(tmp_path).predict(table.parent / "photos/test", batch_size=16)
     small_memory[0] = 99
