@@ -50,6 +50,11 @@ class Recipe:
     predict_bf16: bool = option(False, "on a CPU with native bf16, predict in it and redo the close calls in fp32")
 
     layer: str | None = option(None, "dmcfn: the layer that the fine networks pool; the stride-16 stage by default")
+    pooling: str = option(
+        "grid",
+        "dmcfn: keep a grid of cells, as the paper does, or average each box over `layer` and the last map",
+        choices=("grid", "mean"),
+    )
     fusion: str = option("regularised", "dmcfn: how the four features are joined", choices=("regularised", "concat"))
 
     epochs: int = option(6, "passes over the training photos; 0 fits only the classifier, on frozen features", least=0)
@@ -107,6 +112,7 @@ class RecipeKeywords(TypedDict, total=False):
     tuned_blocks: int
     predict_bf16: bool
     layer: str | None
+    pooling: str
     fusion: str
     epochs: int
     freeze_epochs: int
@@ -169,7 +175,9 @@ PRESETS = {
         _PAPER, backbone="resnet50.tv_in1k", localiser="aolm", sbblock=False, raw_weight=1, part_weight=1, mixup=0
     ),
     "plain": Recipe(localiser="none", parts=0),
-    "dmcfn": Recipe(network="dmcfn", backbone="vgg16.tv_in1k", size=224, parts=0, epochs=12, dropout=0.5),
+    "dmcfn": Recipe(
+        network="dmcfn", backbone="vgg16.tv_in1k", size=224, parts=0, pooling="mean", epochs=12, dropout=0.5
+    ),
 }
 
 
@@ -205,7 +213,7 @@ def _unused(recipe: Recipe) -> list[tuple[str, list[str]]]:
     if recipe.network == "dmcfn":
         return [("on dmcfn", [*crops, "localiser", "raw_size"])]
     unused = [
-        ("except on dmcfn", ["layer", "fusion"]),
+        ("except on dmcfn", ["layer", "pooling", "fusion"]),
         (
             f"with the localiser {recipe.localiser!r}",
             {"none": crops, "aolm": caolm, "caolm": readout, "readout": []}[recipe.localiser],

@@ -1,4 +1,8 @@
-"""DMCFN's two training stages."""
+"""DMCFN's two training stages.
+
+"Multi-feature fusion of convolutional neural networks for Fine-Grained ship classification",
+doi:10.3233/JIFS-179071, algorithm 1.
+"""
 
 from fastai.callback.core import Callback
 

@@ -1,4 +1,8 @@
-"""The regularised fusion layer of DMCFN (its paper, equations 2, 3 and 5)."""
+"""The regularised fusion layer of DMCFN.
+
+"Multi-feature fusion of convolutional neural networks for Fine-Grained ship classification",
+doi:10.3233/JIFS-179071, equations 2, 3 and 5.
+"""
 
 import torch
 from torch import Tensor, nn

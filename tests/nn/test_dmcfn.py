@@ -1,5 +1,7 @@
 """The ship paper's network: its correlation matrix, its boxes and its two stages."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import scipy.linalg
@@ -9,7 +11,7 @@ from helpers import OnEvent, interrupt_at, loaded_probabilities, same_model, tin
 
 import fgvc_fast
 from fgvc_fast.nn.build import build_network
-from fgvc_fast.nn.dmcfn import pool_boxes
+from fgvc_fast.nn.dmcfn import average_boxes, pool_boxes
 from fgvc_fast.nn.fusion import RegularisedFusion, best_psi, correlation_penalty
 from fgvc_fast.recipes import make_recipe
 
@@ -84,6 +86,25 @@ def test_a_box_on_the_top_map_pools_the_cells_under_it(box, cells):
     assert torch.equal(pool_boxes(maps, torch.tensor([box] * 2) / 7, 2), expected)
 
 
+def test_a_boxs_average_weighs_each_cell_by_its_share_inside():
+    maps, start = torch.randn(20, 3, 7, 7), torch.randint(0, 35, (20, 2))
+    boxes = torch.cat([start, start + torch.randint(1, 36, (20, 2))], 1)  # in tenths of a cell
+    tenths = maps.repeat_interleave(10, 2).repeat_interleave(10, 3)
+    expected = [cells[:, y0:y1, x0:x1].mean((1, 2)) for cells, (x0, y0, x1, y1) in zip(tenths, boxes, strict=True)]
+    torch.testing.assert_close(average_boxes(maps, boxes / 70), torch.stack(expected))
+
+
+@pytest.mark.parametrize(("pooling", "reads_last_map"), [("mean", True), ("grid", False)])
+def test_only_mean_pooling_reads_the_last_map(pooling, reads_last_map):
+    network = build_network(make_recipe("dmcfn", backbone="test_resnet", size=96, pooling=pooling), 3).eval()
+    source, boxes = torch.rand(2, 3, 96, 96), torch.tensor([[0.1, 0.2, 0.8, 0.7]] * 2)
+    plain = network(source)
+    changed = network(source, plain.raw._replace(grid=plain.raw.grid + 1))
+    for views in (plain, changed):
+        network.see_object(views, boxes)
+    assert torch.equal(plain.logits["fused"], changed.logits["fused"]) != reads_last_map
+
+
 @pytest.mark.parametrize(("layer", "stride"), [(None, 16), ("layer2", 8)])
 def test_one_trunk_pass_gives_the_chosen_layer(layer, stride):
     network, passes = (
@@ -104,7 +125,7 @@ def test_no_label_reaches_the_boxes_at_validation(unbroken):
     def boxes(labels):
         seen, watch = [], OnEvent("after_pred", lambda learn: seen.append(learn.views.object_box))
         watch.run_valid = True
-        photos = [photo._replace(label=label) for photo, label in zip(unbroken.dls.train.items, labels, strict=False)]
+        photos = [replace(photo, label=label) for photo, label in zip(unbroken.dls.train.items, labels, strict=False)]
         unbroken.validate(dl=unbroken.dls.test_dl(photos, with_labels=True), cbs=watch)
         return torch.cat(seen)
 
