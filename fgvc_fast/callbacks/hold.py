@@ -43,7 +43,7 @@ class HoldLocaliser(Callback):
         if self.views.scores is not None:
             taught = min(max(2, len(self.views.source) // 4), 4)
             (lesson,) = self._teach(self.views.source[:taught])
-            loss = self.network.localiser.loss(self.views.scores[:taught], lesson)
+            loss = self.network.localiser.penalty(self.views.scores[:taught], lesson)
             scale = GRADIENT_SCALE if self.recipe.optimizer == "sgd" else 1
             self.views.penalties["localiser"] = loss.detach() + scale * (loss - loss.detach())
 

@@ -1,4 +1,7 @@
-"""Coordinate attention with mean and max pooling (CAOLM paper, equations 10 to 17)."""
+"""Coordinate attention with mean and max pooling.
+
+Zhang, Wang, Wu and Huang (2023), doi:10.3233/AIC-220187, equations 10 to 17.
+"""
 
 import torch
 from torch import Tensor, nn

@@ -1,4 +1,7 @@
-"""Selective branch atrous spatial pooling pyramid (CAOLM paper, section 3.2)."""
+"""Selective branch atrous spatial pooling pyramid.
+
+Zhang, Wang, Wu and Huang (2023), doi:10.3233/AIC-220187, section 3.2.
+"""
 
 from torch import Tensor, nn
 

@@ -1,4 +1,7 @@
-"""The selective branch block (CAOLM paper, section 3.1)."""
+"""The selective branch block.
+
+Zhang, Wang, Wu and Huang (2023), doi:10.3233/AIC-220187, section 3.1.
+"""
 
 from collections.abc import Sequence
 

@@ -35,6 +35,7 @@ class ThreeBranch(Network):
         self.margin, self.parts = recipe.margin, recipe.parts
 
         self.localiser = localiser or _own_localiser(recipe, backbone)
+        self.taps = not localiser and recipe.localiser in ("aolm", "caolm")
         self.fuse = SBBlock(backbone.num_features, FUSION_SHARES) if crops and recipe.sbblock else None
         self.appm = APPM()
         self.dropout, self.classifier = nn.Dropout(recipe.dropout), nn.Linear(backbone.num_features, classes)
@@ -68,7 +69,7 @@ class ThreeBranch(Network):
 
     def settings(self, crops: bool) -> tuple:
         if not crops:
-            return (self.raw_side, type(self.localiser) is AOLM)  # which taps a layer
+            return (self.raw_side, self.taps)
         finding = (
             type(self.localiser).__name__,
             getattr(self.localiser, "refine", 1),
@@ -170,6 +171,8 @@ def _own_localiser(recipe: Recipe, backbone: Backbone) -> Localiser | None:
     if recipe.localiser == "aolm":
         backbone.tap(None, learns=False)
         return AOLM()
+    if recipe.localiser == "caolm" and backbone.layout == "NCHW":  # its teacher reads AOLM's block
+        backbone.tap(None, learns=False)
     return CAOLM(
         backbone.num_channels,
         channel_sums=recipe.localiser == "caolm",

@@ -30,7 +30,7 @@ def fit_without_choice(extractor: Extractor, network: ThreeBranch, train: Sequen
     localiser, photos = network.localiser, sample(train, READOUT_PHOTOS)
     assert isinstance(localiser, CAOLM)
     maps = Features(*(part.to(extractor.device) for part in extractor.raw_maps(photos, "Finding the objects")))
-    localiser.readout.fit(maps.grid, salient_cells(maps.saliency, network.backbone.kind))
+    localiser.fit(maps, salient_cells(maps.saliency, network.backbone.kind))
 
 
 def fit_localiser(

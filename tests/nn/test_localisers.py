@@ -1,14 +1,19 @@
 """SBBlock, SB-ASPP, the coordinate attention, and the way from maps to a box."""
 
+import copy
+
 import pytest
 import torch
 
 from fgvc_fast.nn.backbone import Features
+from fgvc_fast.nn.boxes import paired_iou
 from fgvc_fast.nn.coordinate_attention import CoordinateAttention
-from fgvc_fast.nn.localisers import AOLM, above_quadrant_mean, scores_to_boxes
+from fgvc_fast.nn.localisers import AOLM, CAOLM, above_quadrant_mean, scores_to_boxes
+from fgvc_fast.nn.network import Views
 from fgvc_fast.nn.readout import Readout
 from fgvc_fast.nn.sbaspp import SBASPP
 from fgvc_fast.nn.sbblock import SBBlock
+from fgvc_fast.nn.seeds import boxed_cells, salient_cells
 
 
 def randomised(module):
@@ -69,5 +74,68 @@ def test_the_readout_finds_the_whole_object_from_noisy_saliency(unevenness):
     grids = 0.2 * torch.randn(60, 16, 8, 8) + on_object[:, None] * torch.randn(16, 1, 1)
     grids = (grids + torch.randn(16, 1, 1)) * (unevenness * torch.randn(60, 1, 8, 8)).exp()
     readout = Readout(16)
-    readout.fit(grids, on_object + torch.randn(60, 8, 8))
+    readout.fit(grids, salient_cells(on_object + torch.randn(60, 8, 8), "sum"))
     assert torch.equal(readout(readout.standardise(grids))[:, 0] > 0, on_object.bool())
+
+
+def scenes(count, side=10):
+    """Maps of a small object in noise, often within one quadrant, and its boxes. Half the channels respond to it."""
+    start = torch.randint(2, side - 4, (count, 2))
+    boxes = torch.cat([start, start + 3], 1) / side
+    on_object = boxed_cells(boxes, side)[:, None] * (torch.arange(16) < 8)[:, None, None]
+    grid, tapped = (1 + torch.rand(count, 16, side, side) + 4 * on_object for _ in range(2))
+    return Features(grid.mean((2, 3)), grid, grid.sum(1), tapped), boxes
+
+
+def fitted_caolm(features, **modules):
+    torch.manual_seed(0)
+    localiser = CAOLM(16, channel_sums=True, **{"sb_aspp": True, "attention": True} | modules).eval()
+    with torch.no_grad():
+        localiser.fit(features, salient_cells(features.saliency, "sum"))
+    return localiser
+
+
+def share_found(localiser, features, boxes):
+    return (paired_iou(scores_to_boxes(localiser(features)), boxes) > 0.5).float().mean()
+
+
+@pytest.fixture(scope="module")
+def caolm():
+    torch.manual_seed(1)
+    return fitted_caolm(scenes(80)[0])
+
+
+def test_fitted_modules_find_small_objects_that_the_bare_channel_sums_miss(caolm):
+    features, boxes = scenes(50)
+    bare = fitted_caolm(features, sb_aspp=False, attention=False)
+    assert share_found(bare, features, boxes) < 0.3 and share_found(caolm, features, boxes) >= 0.9
+
+
+def test_an_empty_quadrant_shows_no_second_object(caolm):
+    features, _ = scenes(50)
+    caolm.locate(views := Views(torch.empty(0), features, features.pooled, {}))
+    assert views.found.all() and views.several.float().mean() <= 0.1
+
+
+def test_the_penalty_finds_the_objects_again_after_the_features_change(caolm):
+    def drifted(features):
+        return features._replace(grid=features.grid.roll(8, 1))
+
+    student, (features, boxes) = copy.deepcopy(caolm).train(), scenes(50)
+    before, optimizer = share_found(caolm, drifted(features), boxes), torch.optim.Adam(student.parameters(), 0.003)
+    for _ in range(60):
+        batch, _ = scenes(6)
+        optimizer.zero_grad()
+        student.penalty(student(drifted(batch)), caolm.lesson(batch).detach()).backward()
+        optimizer.step()
+    assert before < 0.5 and share_found(student.eval(), drifted(features), boxes) >= 0.8
+
+
+@pytest.mark.parametrize("side", [3, 4, 9])
+@pytest.mark.parametrize("tapped_side", [0, 14], ids=["no tap", "a finer tap"])
+def test_the_fit_repeats_exactly_at_any_size_and_leaves_no_gradient(side, tapped_side):
+    grid = torch.rand(12 if side < 9 else 3, 16, side, side)
+    features = Features(grid.mean((2, 3)), grid, grid.sum(1), torch.rand(len(grid), 8, tapped_side, tapped_side))
+    first, second = fitted_caolm(features), fitted_caolm(features)
+    assert torch.equal(first(features), second(features)) and first.sb_aspp.expand.weight.any()
+    assert not first.training and all(weight.grad is None for weight in first.parameters())
