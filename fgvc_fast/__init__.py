@@ -24,6 +24,9 @@ _HOMES = {
     "Model": "inference.model",
     "evaluate": "inference.evaluate",
     "export_onnx": "inference.onnx",
+    "review": "report.suspects",
+    "next_photos": "report.picks",
+    "compare": "report.comparison",
     "Report": "report.page",
     "make_demo_data": "data.synthetic",
     "Recipe": "recipes",
@@ -39,6 +42,7 @@ warnings.filterwarnings("ignore", "IProgress not found")
 
 
 def __getattr__(name: str) -> Any:
+    name = "next_photos" if name == "next" else name  # not in `__all__`, where it would hide Python's own `next`
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

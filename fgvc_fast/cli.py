@@ -5,13 +5,13 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, fields
 from typing import Any
 
 import fgvc_fast
 from fgvc_fast.errors import InputError
-from fgvc_fast.files import WriteError, claim
+from fgvc_fast.files import WriteError
 from fgvc_fast.options import (
     ComputeOptions,
     DataOptions,
@@ -24,11 +24,12 @@ from fgvc_fast.options import (
     value_type,
 )
 from fgvc_fast.options.fields import Function
+from fgvc_fast.options.scoring import LabelOptions
 from fgvc_fast.progress import say
 from fgvc_fast.recipes import PRESETS, Recipe
 
 Argument = tuple[str, dict[str, Any]]
-_COMMANDS: dict[str, tuple[Callable[..., int | None], tuple[Argument | type, ...], Collection[str]]] = {}
+_COMMANDS: dict[str, tuple[Callable[..., int | None], tuple[Argument | type, ...]]] = {}
 
 
 def argument(name: str, about: str, **how: Any) -> Argument:
@@ -36,14 +37,14 @@ def argument(name: str, about: str, **how: Any) -> Argument:
     return name, {"help": about, **how}
 
 
-def command(name: str, *arguments: Argument | type, without: Collection[str] = ()) -> Callable[[Function], Function]:
+def command(name: str, *arguments: Argument | type) -> Callable[[Function], Function]:
     """Make a function a command. It gets `arguments`, and the fields of any option groups among them, as keywords.
 
-    Its docstring is the help, and it may return an exit status. `without` names fields that it has no use for.
+    Its docstring is the help, and it may return an exit status.
     """
 
     def register(function: Function) -> Function:
-        _COMMANDS[name] = function, arguments, without
+        _COMMANDS[name] = function, arguments
         return function
 
     return register
@@ -56,29 +57,36 @@ SOURCES = argument("data", f"{_SOURCE}; several are read as one", metavar="DATA"
 INPUTS = argument("inputs", "photos, folders or tables of paths", metavar="INPUT", nargs="+")
 JSON = argument("--json", "print JSON alone", dest="as_json", action="store_true", default=False)
 OVERWRITE = argument("--overwrite", "replace what this run did not write", action="store_true", default=False)
-FOR_TRAINING = ("valid_pct", "ranks")  # of DataOptions
+SHEET = argument("--out", "the .csv, .tsv or .xlsx to write; never one that is filled in", metavar="CSV", required=True)
 
 
 def _print_figures(figures: dict[str, Any]) -> None:
+    """One line a figure, with its interval if it has one."""
     for name, value in figures.items():
-        print(f"{name:17} {f'{value:.4f}' if isinstance(value, float) else '-' if value is None else value}")
+        if not name.endswith(("_low", "_high")):
+            low, high = figures.get(f"{name}_low"), figures.get(f"{name}_high")
+            interval = "" if low is None else f" (95% interval {low:.4f} to {high:.4f})"
+            print(
+                f"{name:17} {f'{value:.4f}' if isinstance(value, float) else '-' if value is None else value}{interval}"
+            )
 
 
 def _one_or_several(data: list[str]) -> str | list[str]:
     return data[0] if len(data) == 1 else data
 
 
-def _files_of(data: str, reading: dict[str, Any]) -> Iterator[object]:
-    """The files that a source is read from. It is read only if they are asked for."""
-    from fgvc_fast.data.sources import read_source
+def _refuse_mistyped(inputs: list[str]) -> None:
+    """A missing photo is one that cannot be read, but a mistyped folder is no result."""
+    from fgvc_fast.data.folders import is_photo
 
-    yield from (data, reading.get("corrections"))
-    yield from read_source(data, DataOptions(**reading)).files
+    for given in inputs:
+        if not (os.path.exists(os.path.expanduser(given)) or is_photo(given)):
+            raise InputError(f"{given} does not exist. Give photos, folders or tables of paths.")
 
 
 @command("demo", argument("--out", "the run folder", metavar="RUN", default="runs/demo"), OVERWRITE, ComputeOptions)
 def demo(out: str, **options: Any) -> None:
-    """Run the whole job on a generated data set."""
+    """Train on generated photos of small objects, and print the accuracy with and without the crops."""
     from fgvc_fast.demo import run_demo
 
     _print_figures(run_demo(out, **options))
@@ -106,7 +114,7 @@ def train(data: list[str], **options: Any) -> None:
         raise KeyboardInterrupt
 
 
-@command("eval", RUN, DATA, JSON, DataOptions, ComputeOptions, without=FOR_TRAINING)
+@command("eval", RUN, DATA, JSON, LabelOptions, ComputeOptions)
 def evaluate(run: str, data: str, as_json: bool, **options: Any) -> None:
     """Score the test split, else the validation split, else every photo the run was not fitted on."""
     figures = fgvc_fast.evaluate(run, data, **options)
@@ -116,14 +124,10 @@ def evaluate(run: str, data: str, as_json: bool, **options: Any) -> None:
 @command("predict", RUN, INPUTS, PredictOptions, PathOptions, ComputeOptions)
 def predict(run: str, inputs: list[str], **options: Any) -> None:
     """Label photos, folders or tables of paths, and write a table or sort copies into folders."""
-    from fgvc_fast.data.folders import is_photo
-
     places = [options[name] for name in ("out", "sort_into") if name in options]
     if not places:
         raise InputError("Say where the answers go: --out TABLE, --sort-into FOLDER or both.")
-    for given in inputs:  # a missing photo gets a row with its error, but a mistyped folder is no result
-        if not (os.path.exists(os.path.expanduser(given)) or is_photo(given)):
-            raise InputError(f"{given} does not exist. Give photos, folders or tables of paths.")
+    _refuse_mistyped(inputs)
     compute, wanted, reading = sort_options(options, ComputeOptions, PredictOptions, PathOptions)
     rows, unread, first = 0, 0, ""
     for frame in fgvc_fast.load(run, **compute).stream(inputs, **wanted, **reading):
@@ -137,19 +141,50 @@ def predict(run: str, inputs: list[str], **options: Any) -> None:
 
 @command(
     "report",
-    *(RUN, DATA, argument("--out", "the page to write", metavar="HTML", required=True), OVERWRITE),
-    *(DataOptions, ComputeOptions),
-    without=FOR_TRAINING,
+    *(RUN, SOURCES, argument("--out", "the page to write", metavar="HTML", required=True), OVERWRITE),
+    *(LabelOptions, ComputeOptions),
 )
-def report(run: str, data: str, out: str, overwrite: bool, **options: Any) -> None:
-    """Write one self-contained page: what the model gets wrong, and where it looks."""
-    from fgvc_fast.inference.predicting import fingerprint
-
-    reading, compute = sort_options(options, DataOptions, ComputeOptions)
-    model = fgvc_fast.load(run, **compute)
-    with claim(out, inputs=_files_of(data, reading), overwrite=overwrite, maker=f"report {fingerprint(model)}") as page:
-        fgvc_fast.Report(model, data, **reading).save(page)
+def report(run: str, data: list[str], out: str, **options: Any) -> None:
+    """Write one self-contained page: what to do next, what the model gets wrong, and where it looks."""
+    fgvc_fast.Report(run, _one_or_several(data), out=out, **options)
     say(f"Wrote {out}.")
+
+
+@command(
+    "review",
+    *(RUN, SOURCES, SHEET, OVERWRITE),
+    argument("--count", "how many; by default all doubted labels, and at least the top tenth", metavar="N", type=int),
+    *(LabelOptions, ComputeOptions),
+)
+def review(run: str, data: list[str], **options: Any) -> None:
+    """List the labels most likely to be wrong, in a sheet to fill in and give to --corrections."""
+    fgvc_fast.review(run, _one_or_several(data), **options)
+
+
+@command(
+    "next",
+    *(RUN, INPUTS, SHEET, OVERWRITE),
+    argument("--count", "how many photos to pick; 100 by default", metavar="N", type=int),
+    *(PathOptions, ComputeOptions),
+)
+def next_photos(run: str, inputs: list[str], **options: Any) -> None:
+    """List the unlabelled photos most worth labelling, in a sheet to fill in and train on."""
+    _refuse_mistyped(inputs)
+    fgvc_fast.next_photos(run, _one_or_several(inputs), **options)
+
+
+@command(
+    "compare",
+    *(argument("runs", "two or more run folders", metavar="RUN", nargs="+"), DATA, JSON),
+    *(argument("--out", "a .csv, .tsv or .xlsx to write", metavar="CSV"), OVERWRITE, LabelOptions, ComputeOptions),
+)
+def compare(runs: list[str], data: str, as_json: bool, **options: Any) -> None:
+    """Say whether runs differ by more than noise, on photos that none was fitted on, and time each."""
+    from fgvc_fast.report.comparison import as_text
+
+    table = fgvc_fast.compare(runs, data, **options)
+    rows = table.astype(object).where(table.notna(), None).to_dict("records")
+    print(json.dumps(rows) if as_json else as_text(table))
 
 
 @command("app", RUN, argument("--port", "the port to listen on; a free one by default", type=int), ComputeOptions)
@@ -158,15 +193,14 @@ def app(run: str, **options: Any) -> None:
     fgvc_fast.app(run, **options)
 
 
-@command("export", RUN, argument("--onnx", "the file to write", metavar="FILE", required=True), OVERWRITE)
-def export(run: str, onnx: str, overwrite: bool) -> None:
-    """Write both passes and the crop as one ONNX graph."""
-    from fgvc_fast.inference.predicting import fingerprint
-
-    model = fgvc_fast.load(run, device="cpu", precision="fp32")
-    with claim(onnx, overwrite=overwrite, maker=f"export {fingerprint(model)}") as file:
-        fgvc_fast.export_onnx(model, file)
-    say(f"Wrote {onnx}.")
+@command(
+    "export",
+    *(RUN, argument("--onnx", "the file to write", metavar="FILE", required=True), OVERWRITE),
+    argument("--int8", "quantise the backbone to 8 bits: a smaller, faster graph", action="store_true"),
+)
+def export(run: str, onnx: str, **options: Any) -> None:
+    """Write both passes and the crop as one ONNX graph, with its classes and input size as JSON beside it."""
+    fgvc_fast.export_onnx(run, onnx, **options)
 
 
 @command("datasets")
@@ -178,13 +212,12 @@ def datasets() -> None:
     print(read_catalog()[columns].to_string(index=False))
 
 
-def _add_options(parser: argparse.ArgumentParser, group: type, without: Collection[str]) -> None:
+def _add_options(parser: argparse.ArgumentParser, group: type) -> None:
     section = parser.add_argument_group((group.__doc__ or "").split(".")[0])
     for spec in fields(group):
-        if spec.name not in without:
-            kind, choices = value_type(spec), spec.metadata["choices"] or None
-            how = {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind, "choices": choices}
-            section.add_argument(flag(spec.name), help=spec.metadata["about"].replace("%", "%%"), **how)
+        kind, choices = value_type(spec), spec.metadata["choices"] or None
+        how = {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind, "choices": choices}
+        section.add_argument(flag(spec.name), help=spec.metadata["about"].replace("%", "%%"), **how)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -192,7 +225,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fgvc", description=(fgvc_fast.__doc__ or "").splitlines()[0])
     parser.add_argument("--version", action="version", version=f"fgvc {fgvc_fast.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, (function, arguments, without) in _COMMANDS.items():
+    for name, (function, arguments) in _COMMANDS.items():
         about = function.__doc__
         sub = commands.add_parser(
             name, help=about, description=about, argument_default=argparse.SUPPRESS, allow_abbrev=False
@@ -200,7 +233,7 @@ def build_parser() -> argparse.ArgumentParser:
         sub.set_defaults(function=function)
         for given in arguments:
             if isinstance(given, type):
-                _add_options(sub, given, without)
+                _add_options(sub, given)
             else:
                 sub.add_argument(given[0], **given[1])
     return parser

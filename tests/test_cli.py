@@ -8,6 +8,7 @@ import pytest
 from helpers import same_model
 
 import fgvc_fast
+from fgvc_fast import demo
 from fgvc_fast.cli import main
 
 TINY_FLAGS = "--backbone test_resnet --no-pretrained --size 96 --batch-size 8 --device cpu"
@@ -72,10 +73,12 @@ def test_train_gives_the_same_model_as_the_function(fgvc, trained, tmp_path):
 
 def test_eval_prints_json_alone(fgvc, trained, table):
     status, out, _ = fgvc("eval RUN DATA --json")
-    assert status == 0 and list(json.loads(out)) == ["images", "accuracy", "balanced_accuracy", "top5", "ece", "pcp"]
+    assert status == 0 and set(json.loads(out)) > {"images", "accuracy", "balanced_accuracy", "top5", "ece", "pcp"}
     assert json.loads(out) == fgvc_fast.evaluate(trained.run_folder, table)
     assert json.loads(fgvc("eval RUN PHOTOS --json")[1])["pcp"] is None
-    assert fgvc("eval RUN DATA")[1].split()[:3] == ["images", "16", "accuracy"]
+    lines = [" ".join(line.split()) for line in fgvc("eval RUN DATA")[1].splitlines()]
+    accuracy = "accuracy {accuracy:.4f} (95% interval {accuracy_low:.4f} to {accuracy_high:.4f})"
+    assert lines[:2] == ["images 16", accuracy.format(**json.loads(out))] and len(lines) == 6
 
 
 def test_predict_writes_a_row_for_every_input(fgvc, trained, table):
@@ -109,15 +112,19 @@ def test_report_keeps_the_table_that_lies_in_its_data_folder(fgvc, rows, tmp_pat
     assert status == 1 and "is also an input" in err and len(pd.read_csv("labels.csv")) == 56
 
 
-def test_export_replaces_its_own_file(fgvc, tmp_path, monkeypatch):
-    monkeypatch.setattr("fgvc_fast.inference.onnx.export_onnx", lambda model, file: file.write_text(model.classes[0]))
-    assert [fgvc("export RUN --onnx birds.onnx")[0] for _ in range(2)] == [0, 0]
-    assert (tmp_path / "birds.onnx").read_text() == "gold"
+def test_demo_data_replaces_only_what_it_drew(tmp_path):
+    draw = partial(fgvc_fast.make_demo_data, tmp_path, test=0, side=64)
+    assert [len(pd.read_csv(draw(train=count))) for count in (1, 1, 2)] == [4, 4, 8]
+    with pytest.raises(fgvc_fast.InputError, match="is not the photo that this call draws"):
+        draw(train=1, seed=1)
+    assert len(pd.read_csv(tmp_path / "labels.csv")) == 8
+    assert len(pd.read_csv(draw(train=1, seed=1, overwrite=True))) == 4
 
 
 @pytest.mark.parametrize("name", ["data/labels.csv", "crops.png", "model.safetensors"])
 def test_the_demo_keeps_a_users_file(fgvc, tmp_path, monkeypatch, name):
-    monkeypatch.setattr("fgvc_fast.demo.make_demo_data", partial(fgvc_fast.make_demo_data, train=1, test=0))
+    monkeypatch.setitem(demo.PHOTOS, "train", 1)
+    monkeypatch.setitem(demo.PHOTOS, "test", 0)
     file = tmp_path / "mine" / name
     file.parent.mkdir(parents=True)
     file.write_text("mine")
@@ -171,6 +178,11 @@ def test_datasets_lists_the_catalog(fgvc):
         ("predict RUN PHOTOS --out WEIGHTS --overwrite", "belongs to the run"),
         ("report RUN DATA --out DATA --overwrite", "is also an input"),
         ("report RUN DATA --out note.txt", "--overwrite"),
+        ("review RUN DATA --out DATA --overwrite", "is also an input"),
+        ("review RUN DATA --out note.txt", "--overwrite"),
+        ("next RUN nowhere --out next.csv", "nowhere does not exist"),
+        ("next RUN PHOTOS --out next.csv --count 0", "--count is 0"),
+        ("compare RUN DATA", "two runs or more"),
         ("export RUN --onnx note.txt", "--overwrite"),
         ("export RUN --onnx WEIGHTS --overwrite", "belongs to the run"),
         ("report nowhere DATA --out page.html", "nowhere is not a run folder"),
@@ -201,7 +213,8 @@ def test_wrong_usage_is_named(fgvc, line, message):
 
 
 @pytest.mark.parametrize(
-    "command", ["demo", "check", "train", "eval", "predict", "report", "app", "export", "datasets"]
+    "command",
+    ["demo", "check", "train", "eval", "predict", "report", "review", "next", "compare", "app", "export", "datasets"],
 )
 def test_every_command_has_help(fgvc, command):
     status, out, _ = fgvc(f"{command} --help")

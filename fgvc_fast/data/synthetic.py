@@ -1,10 +1,14 @@
 """A generated fine-grained data set: one kind of bird in clutter, whose class shows only in the badge on its wing."""
 
+import io
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from PIL import Image, ImageDraw, ImageFilter
+
+from fgvc_fast.errors import InputError
+from fgvc_fast.files import claim, expanded, replacing
 
 BADGES = {"gold": (250, 205, 30), "ruby": (220, 30, 45), "sky": (60, 170, 250), "snow": (250, 250, 250)}
 _CANVAS = 400
@@ -29,7 +33,7 @@ def draw_background(rng: np.random.Generator, side: int) -> Image.Image:
     return image.filter(ImageFilter.GaussianBlur(side / 130))
 
 
-def _draw_bird(rng: np.random.Generator, badge: tuple[int, int, int]) -> Image.Image:
+def _draw_bird(rng: np.random.Generator, badge: tuple[int, int, int], radius: int) -> Image.Image:
     bird = Image.new("RGBA", (_CANVAS, _CANVAS))
     draw, plumage, ink = ImageDraw.Draw(bird), _shade(rng, (125, 85, 65), 35), (25, 20, 20)
     dark = tuple(channel * 2 // 3 for channel in plumage)
@@ -43,31 +47,92 @@ def _draw_bird(rng: np.random.Generator, badge: tuple[int, int, int]) -> Image.I
     draw.ellipse([303, 103, 321, 121], ink)
     draw.ellipse([105, 168, 255, 262], dark, ink, 4)
     x, y = rng.integers(-12, 13, 2) + (182, 215)
-    draw.ellipse([x - 24, y - 24, x + 24, y + 24], _shade(rng, badge, 15), ink, 3)
+    draw.ellipse([x - radius, y - radius, x + radius, y + radius], _shade(rng, badge, 15), ink, 3)
     bird = bird.rotate(rng.uniform(-25, 25), Image.Resampling.BICUBIC, expand=True)
     bird = bird.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if rng.random() < 0.5 else bird
     return bird.crop(bird.getbbox())
 
 
-def make_demo_data(folder: str | Path, *, train: int = 40, test: int = 20, side: int = 224, seed: int = 0) -> Path:
-    """Write `train` and `test` photos of each of four classes under `folder`, and return their label table.
+def _draw_balloon(rng: np.random.Generator) -> Image.Image:
+    """A hot-air balloon, striped in the badges' colours."""
+    balloon, ink = Image.new("RGBA", (_CANVAS, _CANVAS)), (25, 20, 20)
+    draw = ImageDraw.Draw(balloon)
+    for top, bottom in ((110, 175), (290, 225)):
+        draw.line([top, 260, bottom, 350], ink, 4)
+    draw.rectangle([170, 345, 230, 395], (150, 105, 55), ink, 4)
+    for reach, colour in zip((150, 115, 75, 28), rng.choice(list(BADGES.values()), 4), strict=True):
+        draw.ellipse([200 - reach, 4, 200 + reach, 300], _shade(rng, tuple(colour), 15), ink, 4)
+    return balloon.crop(balloon.getbbox())
+
+
+def _draw_photo(rng: np.random.Generator, side: int, badge: tuple[int, int, int], small: bool) -> tuple[bytes, list]:
+    """A JPEG, and the bird's box in it."""
+
+    def place(thing: Image.Image, least: float, most: float) -> list[int]:
+        thing.thumbnail((round(side * rng.uniform(least, most)),) * 2)
+        x, y = (int(rng.integers(0, side - length + 1)) for length in thing.size)
+        return [x, y, x + thing.width, y + thing.height]
+
+    photo, bird = draw_background(rng, side), _draw_bird(rng, badge, 44 if small else 24)
+    box = place(bird, 0.2, 0.26) if small else place(bird, 0.35, 0.6)
+    if small:  # in the other half of the photo
+        y = place(balloon := _draw_balloon(rng), 0.5, 0.6)[1]
+        x = int(rng.uniform(0, side / 2 - balloon.width)) + (0 if box[0] + box[2] > side else side // 2)
+        photo.paste(balloon, (x, y), balloon)
+    photo.paste(bird, (box[0], box[1]), bird)
+    photo.save(jpeg := io.BytesIO(), "JPEG", quality=92)
+    return jpeg.getvalue(), box
+
+
+def make_demo_data(
+    folder: str | Path,
+    *,
+    train: int = 40,
+    test: int = 20,
+    side: int = 224,
+    seed: int = 0,
+    small_objects: bool = False,
+    overwrite: bool = False,
+) -> Path:
+    """Draw photos of four kinds of bird that differ only in a badge on the wing, and return their label table.
 
     The table, `labels.csv`, gives each photo's label, split and box. `folder/photos` is the same set as class folders.
+
+    Args:
+        folder: where they go
+        train: training photos of each class
+        test: test photos of each class
+        side: of each photo, in pixels
+        seed: another seed draws other photos
+        small_objects: draw the bird small, beside a balloon that is larger and louder
+        overwrite: replace other files that have these names
+
+    Example:
+        fine_tune(make_demo_data("birds"))
     """
-    folder, rows = Path(folder), []
+    folder, rows, photos = expanded(folder), [], {}
     for number, (label, badge) in enumerate(BADGES.items()):
         for split, count in (("train", train), ("test", test)):
             for index in range(count):
                 rng = np.random.default_rng([seed, number, split == "test", index])
-                photo, bird = draw_background(rng, side), _draw_bird(rng, badge)
-                bird.thumbnail((round(side * rng.uniform(0.35, 0.6)),) * 2)
-                x, y = (int(rng.integers(0, side - length + 1)) for length in bird.size)
-                photo.paste(bird, (x, y), bird)
-                path = Path("photos", split, label, f"{label}_{split}_{index:03}.jpg")
-                (folder / path).parent.mkdir(parents=True, exist_ok=True)
-                photo.save(folder / path, quality=92)
-                rows.append((path.as_posix(), label, split, x, y, x + bird.width, y + bird.height))
-    pd.DataFrame(rows, columns=["path", "label", "split", "x0", "y0", "x1", "y1"]).to_csv(
-        folder / "labels.csv", index=False
-    )
-    return folder / "labels.csv"
+                path = f"photos/{split}/{label}/{label}_{split}_{index:03}.jpg"
+                photos[folder / path], box = _draw_photo(rng, side, badge, small_objects)
+                rows.append((path, label, split, *box))
+    text = pd.DataFrame(rows, columns=["path", "label", "split", "x0", "y0", "x1", "y1"]).to_csv(index=False).encode()
+    with claim(
+        folder / "labels.csv", overwrite=overwrite, own=lambda file: file.read_bytes() == text, maker="demo"
+    ) as table:
+        changes = {file: new for file, new in (photos | {table: text}).items() if not _holds(file, new)}
+        for file in () if overwrite else (file for file in changes if file != table and file.exists()):
+            raise InputError(
+                f"{file} exists, and is not the photo that this call draws. "
+                "Choose another folder, or replace it with --overwrite (overwrite=True)."
+            )
+        for file, content in changes.items():
+            with replacing(file) as partial:
+                partial.write_bytes(content)
+    return table
+
+
+def _holds(file: Path, content: bytes) -> bool:
+    return file.is_file() and file.read_bytes() == content

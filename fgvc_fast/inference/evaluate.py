@@ -7,40 +7,44 @@ import pandas as pd
 import torch
 
 from fgvc_fast.data.photo import as_photos
-from fgvc_fast.data.prepare import prepare
+from fgvc_fast.data.prepare import Photos, prepare_table
 from fgvc_fast.data.rows import BOX
-from fgvc_fast.data.sources import Data
+from fgvc_fast.data.sources import Data, Source, read_source
 from fgvc_fast.errors import InputError
 from fgvc_fast.heads.calibration import wilson_interval
-from fgvc_fast.inference.model import Model, Run, as_model
+from fgvc_fast.inference.model import Model, Run
+from fgvc_fast.inference.runs import scoring_model
 from fgvc_fast.nn.boxes import box_hits
-from fgvc_fast.options import ComputeKeywords, ComputeOptions, DataKeywords, DataOptions, sort_options, takes
+from fgvc_fast.options import ComputeOptions, DataOptions, sort_options, takes
+from fgvc_fast.options.scoring import LabelOptions, ScoringKeywords
 from fgvc_fast.progress import say
 
 CONFIDENCE_BINS = 15
+SCORED_SPLITS = ("test", "valid")  # the first that a source has
 FOUND_BOX = [f"found_{corner}" for corner in BOX]
 
 
-class ScoringKeywords(DataKeywords, ComputeKeywords, total=False):
-    """What scoring takes beside its run and its data."""
+def held_out_photos(source: Source, *models: Model) -> tuple[pd.DataFrame, int]:
+    """The test rows of a source, else its valid rows, else all, less those that made a model; and their number."""
+    side = models[0].saved.source_side
+    return unseen_photos(prepare_table(source, side=side, make_split=False, splits=SCORED_SPLITS), *models)
 
 
-def held_out_photos(model: Model, data: Data, options: DataOptions, *others: Model) -> tuple[pd.DataFrame, int]:
-    """The test rows of `data`, else its valid rows, else all, less those that made a model; and how many those were."""
-    photos = prepare(data, options, side=model.saved.source_side, make_split=False, splits=("test", "valid"))
-    records = [seen for run in (model, *others) for seen in (run.saved.fitted, run.saved.calibrated)]
-    seen = np.any([record.holds(photos.table) for record in records], axis=0)
+def unseen_photos(photos: Photos, *models: Model) -> tuple[pd.DataFrame, int]:
+    """The photos that had no part in making any of the models, and how many the others are."""
+    records = [seen for model in models for seen in (model.saved.fitted, model.saved.calibrated)]
+    seen, which = np.any([record.holds(photos.table) for record in records], axis=0), "a" if models[1:] else "the"
     if seen.all():
         raise InputError(
-            f"The model was fitted on all {len(seen):,} photos of {photos.name}, or on copies of them. "
+            f"{which.title()} model was fitted on all {len(seen):,} photos of {photos.name}, or on copies of them. "
             "Give photos it has not seen."
         )
     table = photos.table[~seen].reset_index(drop=True)
-    new = sorted(set(table.label) - set(model.classes))
+    new = sorted({label for model in models for label in set(table.label) - set(model.classes)})
     say(
-        f"Scoring {len(table):,} photos; left out {seen.sum():,} that the model was fitted on, or copies of such"
+        f"Scoring {len(table):,} photos; left out {seen.sum():,} that {which} model was fitted on, or copies of such"
         + (f", and {photos.skipped:,} unusable (`fgvc check` lists them)." if photos.skipped else ".")
-        + (f" {len(new)} classes are new to the model and count as errors, such as {new[0]!r}." if new else "")
+        + (f" {len(new)} classes are new to {which} model and count as errors, such as {new[0]!r}." if new else "")
     )
     return table, int(seen.sum())
 
@@ -89,7 +93,7 @@ def share_of(name: str, hits: pd.Series, units: pd.Series, weights: pd.Series | 
     return {name: share, f"{name}_low": float(low), f"{name}_high": float(high)}
 
 
-def summarise(scored: pd.DataFrame) -> dict[str, Any]:
+def summarise(scored: pd.DataFrame, box_hints: bool = False) -> dict[str, Any]:
     """The figures of `evaluate`."""
     curve = reliability(scored)
     hits = box_hits(*(torch.tensor(scored[corners].to_numpy(float)) for corners in (FOUND_BOX, BOX)))
@@ -102,10 +106,11 @@ def summarise(scored: pd.DataFrame) -> dict[str, Any]:
         "ece": float(np.average((curve.confidence - curve.accuracy).abs(), weights=curve.photos)),
         "pcp": hits.double().mean().item() if len(hits) else None,
     }
-    return figures | {"accuracy": float(scored.correct.mean()), "top5": float(scored.in_top5.mean())}
+    figures |= {"accuracy": float(scored.correct.mean()), "top5": float(scored.in_top5.mean())}
+    return figures | ({"box_hints": True} if box_hints else {})
 
 
-@takes(DataOptions, ComputeOptions)
+@takes(LabelOptions, ComputeOptions)
 def evaluate(run: Run, data: Data, **options: Unpack[ScoringKeywords]) -> dict[str, Any]:
     """Score `data`'s test split, else its validation split, else all of it, less the photos that made the model.
 
@@ -120,7 +125,7 @@ def evaluate(run: Run, data: Data, **options: Unpack[ScoringKeywords]) -> dict[s
     Example:
         evaluate("runs/birds", "photos/")["accuracy"]
     """
-    reading, compute = sort_options(options, DataOptions, ComputeOptions)
-    model = as_model(run, compute)
-    figures = summarise(score(model, held_out_photos(model, data, DataOptions(**reading))[0]))
-    return figures | ({"box_hints": True} if model.recipe.box_hints else {})
+    reading, compute = sort_options(options, LabelOptions, ComputeOptions)
+    model = scoring_model(run, compute)
+    table, _ = held_out_photos(read_source(data, DataOptions(**reading)), model)
+    return summarise(score(model, table), model.recipe.box_hints)

@@ -6,7 +6,7 @@ import json
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,11 @@ import torch
 import torch.nn.functional as F
 
 from fgvc_fast.errors import InputError
-from fgvc_fast.files import replacing
-from fgvc_fast.inference.format import Saved, read
-from fgvc_fast.inference.model import Model
+from fgvc_fast.files import claim, replacing
+from fgvc_fast.inference.format import Saved
+from fgvc_fast.inference.model import Run, as_model
 from fgvc_fast.inference.predictor import Prediction, Predictor
+from fgvc_fast.inference.runs import maker_of
 from fgvc_fast.progress import say
 
 OPSET = 18
@@ -35,8 +36,8 @@ OUTPUTS = {
 }
 
 
-def _metadata(saved: Saved) -> dict[str, str]:
-    """Each value is JSON."""
+def _about(saved: Saved) -> dict[str, Any]:
+    """All that a program needs beside the graph."""
     side = saved.source_side
     preprocessing = {
         "input": "pixels",
@@ -53,13 +54,13 @@ def _metadata(saved: Saved) -> dict[str, str]:
             f"pixels = np.asarray(photo.resize(({side}, {side}), resample))[None]",
         ],
     }
-    content = {
+    return {
         "classes": saved.classes,
+        "input_size": side,
         "preprocessing": preprocessing,
         "outputs": OUTPUTS,
         "recipe": asdict(saved.recipe),
     }
-    return {key: json.dumps(value) for key, value in content.items()}
 
 
 def _antialiased_resize(mode: str) -> Callable:
@@ -103,8 +104,7 @@ def _quiet() -> Iterator[None]:
 
 def _portable(predictor: Predictor) -> Predictor:
     """A copy in fp32 on the CPU, whatever the original's compute options."""
-    predictor = copy.deepcopy(predictor).to("cpu", torch.float32).eval().requires_grad_(False)
-    return predictor
+    return copy.deepcopy(predictor).to("cpu", torch.float32).eval().requires_grad_(False)
 
 
 def _trace(predictor: Predictor, side: int) -> Any:
@@ -131,26 +131,70 @@ def _trace(predictor: Predictor, side: int) -> Any:
     return program.model_proto
 
 
-def export_onnx(run: str | Path | Model, file: str | Path) -> None:
-    """Write a run as one self-contained fp32 ONNX graph that takes any batch size.
+def _claim_json(stack: ExitStack, file: Path, overwrite: bool, maker: str) -> Path:
+    """Claim birds.json for birds.onnx or, if that name is taken, birds.onnx.json."""
+
+    def is_earlier(path: Path) -> bool:
+        with open(path, "rb") as stream:
+            return overwrite and stream.read(1000).startswith(_json_text({"onnx": file.name})[:-2].encode())
+
+    short, long = file.with_suffix(".json"), file.with_name(f"{file.name}.json")
+    if short != file and not long.exists():
+        with suppress(InputError):
+            return stack.enter_context(claim(short, own=is_earlier, maker=f"{maker} {file.name}"))
+    return stack.enter_context(claim(long, overwrite=overwrite, maker=f"{maker} {file.name}"))
+
+
+def _json_text(content: dict[str, Any]) -> str:
+    return json.dumps(content, indent=1)
+
+
+def export_onnx(run: Run, file: str | Path, *, int8: bool = False, overwrite: bool = False) -> None:
+    """Write a run as one self-contained ONNX graph that takes any batch size, and its description as JSON beside it.
 
     The input `pixels` is uint8, batch x side x side x RGB. The outputs are `probabilities`, `box`, `unknown`,
-    `familiarity` and `embedding`. The metadata holds `classes`, `preprocessing`, `outputs` and `recipe`, each as JSON.
-    A `Model` that was loaded in half precision exports its rounded weights; the run folder has the exact ones.
+    `familiarity`, `embedding`, `found` and `several`. The graph's metadata and the JSON both hold `classes`,
+    `input_size`, `preprocessing`, `outputs` and `recipe`. For birds.onnx the JSON is birds.json or, if that name is
+    taken, birds.onnx.json.
+
+    Args:
+        run: a run folder, a loaded `Model` or a trained Learner
+        file: the graph to write
+        int8: quantise the backbone to 8 bits; otherwise the graph is fp32
+        overwrite: replace a file that this run did not write, or that was edited since
+
+    Example:
+        export_onnx("runs/birds", "birds.onnx", int8=True)
     """
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
         raise InputError("ONNX export needs the onnx extra. In the package's clone, run `pip install '.[onnx]'`.")
-    file = Path(file).expanduser()
-    if file.is_dir():
-        raise InputError(f"{file} is a folder. Give a file name, such as {file / 'model.onnx'}.")
-    saved = run.saved if isinstance(run, Model) else read(run)
+    model = as_model(run, {"device": "cpu"} if isinstance(run, str | Path) else {})
+    saved, maker = model.saved, maker_of("export", run, model)
+    if model.extractor.steps.custom:
+        raise InputError("The learner has prediction steps of its own, which a graph would lack. Use `learn.export`.")
     size = 4 * sum(tensor.numel() for tensor in saved.predictor.state_dict().values())
     if size > MOST_BYTES:
         raise InputError(f"The model takes {size / 1e9:.1f} GB, and one ONNX file holds 2.1. Use a smaller --backbone.")
-    say("Tracing the network; this can take a minute.")
-    with _quiet():
-        graph = _trace(_portable(saved.predictor), saved.source_side)
-    for key, value in _metadata(saved).items():
-        graph.metadata_props.add(key=key, value=value)
-    with replacing(file) as partial:
-        partial.write_bytes(graph.SerializeToString())
+    with ExitStack() as stack:
+        file = stack.enter_context(claim(file, overwrite=overwrite, maker=maker))
+        beside = _claim_json(stack, file, overwrite, maker)
+        say("Tracing the network; this can take a minute.")
+        with _quiet():
+            graph = _trace(predictor := _portable(saved.predictor), saved.source_side)
+        if int8:
+            from fgvc_fast.inference.quantising import quantise
+
+            quantise(graph.graph, predictor.network)
+        for key, value in (about := _about(saved)).items():
+            graph.metadata_props.add(key=key, value=json.dumps(value))
+        with replacing(beside) as description, replacing(file) as partial:
+            description.write_text(_json_text({"onnx": file.name} | about), encoding="utf-8")
+            partial.write_bytes(graph.SerializeToString())
+    say(f"Wrote {file} and {beside.name}.")
+    if int8 and not any(node.op_type == "MatMulInteger" for node in graph.graph.node):
+        say("This backbone is all convolutions, which are only stored in 8 bits: the file is smaller, but no faster.")
+    if saved.predictor.crops and saved.predictor.network.takes_closeups:
+        say(
+            f"The graph cuts the object from its {saved.source_side} px input, where `predict` reads a small object "
+            "from a large photo's own pixels, so on such photos it can be less accurate."
+        )

@@ -3,15 +3,16 @@
 import io
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from fgvc_fast.drawing.pictures import WRONG_COLOUR
 from fgvc_fast.drawing.text import literal
 
 LINE_COLOUR = "#2563a8"
+NAMED_CLASSES = 30  # more have no room for their names
 PANEL = (5.2, 3.6)  # inches
 
 
@@ -32,16 +33,21 @@ def _panels(count: int) -> tuple[Chart, list[Axes]]:
     return chart, panels
 
 
-def class_accuracies(per_class: pd.DataFrame) -> Chart:
-    """Every class's accuracy and interval, in the table's order."""
-    chart, (ax,) = _panels(1)
-    edges = np.arange(len(per_class) + 1) + 0.5
-    ax.stairs(per_class.high, edges, baseline=per_class.low, fill=True, fc=LINE_COLOUR, alpha=0.2, label="95% interval")
-    ax.stairs(per_class.accuracy, edges, baseline=None, color=LINE_COLOUR, lw=2, label="accuracy")
-    ax.set(xlabel="classes, from worst to best", ylabel="accuracy", xlim=edges[[0, -1]], ylim=(0, 1.02))
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    ax.yaxis.set_major_formatter(PercentFormatter(1))
-    ax.legend(loc="lower right", frameon=False)
+def confusion_map(scored: pd.DataFrame, labels: list[str]) -> Chart:
+    """The confusion matrix of any number of classes, in the order of `labels`. A square's area follows its share."""
+    chart = Chart(figsize=(PANEL[0], PANEL[0]), dpi=150, layout="constrained")
+    ax, place = chart.add_subplot(aspect="equal"), {label: number for number, label in enumerate(labels, 1)}
+    cells = scored.groupby("label").predicted.value_counts(normalize=True).reset_index(name="share")
+    area = max(4.0, (200 / len(labels)) ** 2)  # of a full cell, in square points
+    for right, colour, name in ((True, LINE_COLOUR, "right"), (False, WRONG_COLOUR, "mistaken")):
+        some = cells[(cells.label == cells.predicted) == right]
+        areas = area * some.share + (0 if right else 1 + 4 * some.share)  # a single mistake stays visible
+        ax.scatter(some.predicted.map(place), some.label.map(place), areas, colour, marker="s", lw=0, label=name)
+    ends = 0.5, len(labels) + 0.5
+    ax.set(xlabel="predicted class", ylabel="true class", xlim=ends, ylim=ends[::-1])
+    for axis, turn in ((ax.xaxis, 90), (ax.yaxis, 0)) if len(labels) <= NAMED_CLASSES else ():
+        text, keywords = literal([label if len(label) <= 18 else f"{label[:17]}…" for label in labels], 18)
+        axis.set_ticks(list(place.values()), text.split("\n"), fontsize=7, rotation=turn, **keywords)
     return chart
 
 

@@ -1,6 +1,7 @@
 """What a saved model's steps show beyond a prediction."""
 
 import pandas as pd
+import torch
 from torch import Tensor
 
 from fgvc_fast.data.batches import Batch
@@ -16,13 +17,9 @@ def where_it_looks(model: Model, table: pd.DataFrame) -> list[Look]:
 
     def step(batch: Batch) -> list[Tensor]:
         views = extractor.views(batch)
-        has_parts = isinstance(network, ThreeBranch) and network.parts and crops
-        parts = (
-            network.propose_parts(views)
-            if isinstance(network, ThreeBranch) and has_parts
-            else views.box()[:, None][:, :0]
-        )
-        return [views.saliency(), views.box(), parts]
+        if isinstance(network, ThreeBranch) and network.parts and crops:
+            return [views.saliency(), views.box(), network.propose_parts(views)]
+        return [views.saliency(), views.box(), torch.empty(len(batch), 0)]
 
     maps, boxes, parts = extractor.collect(
         as_photos(table), step, "Drawing", extractor.store(f"looks {model.recipe.parts}", crops=crops)

@@ -7,11 +7,12 @@ import pandas as pd
 import pytest
 import torch
 from helpers import loaded_probabilities, tiny_run, valid_paths
+from scipy.stats import binomtest
 from sklearn import metrics
 from torchvision.ops import box_iou
 
 from fgvc_fast import InputError, evaluate, load
-from fgvc_fast.inference.evaluate import FOUND_BOX, summarise
+from fgvc_fast.inference.evaluate import FOUND_BOX, share_of, summarise
 
 BOX = ["x0", "y0", "x1", "y1"]
 
@@ -19,6 +20,10 @@ BOX = ["x0", "y0", "x1", "y1"]
 def plain_ece(confidence, correct):
     bins = [(confidence > low / 15) & (confidence <= (low + 1) / 15) for low in range(15)]
     return sum(abs(confidence[inside].sum() - correct[inside].sum()) for inside in bins) / len(correct)
+
+
+def without_intervals(figures):
+    return {name: value for name, value in figures.items() if not name.endswith(("_low", "_high"))}
 
 
 def plain_pcp(found, true):
@@ -31,7 +36,10 @@ def test_the_figures_follow_from_the_predictions(trained, rows):
     test = rows[rows.split == "test"]
     found = load(trained.run_folder).predict(test.path)
     confidence = loaded_probabilities(trained.run_folder, test.path).amax(1).numpy()
-    assert evaluate(trained.run_folder, rows) == pytest.approx(
+    figures = evaluate(trained.run_folder, rows)
+    interval = binomtest(round(13 * figures["accuracy"]), 13).proportion_ci(method="wilson")
+    assert (figures["accuracy_low"], figures["accuracy_high"]) == pytest.approx(interval, abs=1e-6)
+    assert without_intervals(figures) == pytest.approx(
         {
             "images": 13,
             "accuracy": metrics.accuracy_score(test.label, found.label),
@@ -54,7 +62,7 @@ def test_the_summary_of_random_scores_matches_plain_references():
     )
     scored[BOX], scored[FOUND_BOX] = true, true + rng.uniform(-0.2, 0.2, (900, 1))
     scored.loc[:99, BOX] = np.nan
-    assert summarise(scored) == pytest.approx(
+    assert without_intervals(summarise(scored.assign(unit=range(900)))) == pytest.approx(
         {
             "images": 900,
             "accuracy": metrics.accuracy_score(label, predicted),
@@ -64,6 +72,12 @@ def test_the_summary_of_random_scores_matches_plain_references():
             "pcp": plain_pcp(scored[FOUND_BOX][100:], scored[BOX][100:]),
         }
     )
+
+
+def test_repeating_photos_does_not_narrow_an_interval():
+    hits, units = pd.Series([True] * 30 + [False] * 10), pd.Series(range(40))
+    repeated = (column.repeat(5).reset_index(drop=True) for column in (hits, units))
+    assert share_of("accuracy", *repeated) == pytest.approx(share_of("accuracy", hits, units))
 
 
 def test_an_epochs_row_agrees_with_eval_on_the_validation_photos(table, rows, tmp_path):

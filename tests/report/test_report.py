@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from html.parser import HTMLParser
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -18,10 +19,28 @@ from matplotlib.colors import to_hex
 from PIL import Image
 from safetensors.torch import save_file
 
-from fgvc_fast import InputError, ObjectCrop, PartCrops, Report, evaluate, fgvc_learner, fine_tune, image_loaders, load
-from fgvc_fast.report import suspects, tables
-from fgvc_fast.report.passes import pooled_features, where_it_looks
-from fgvc_fast.report.pictures import OBJECT_COLOUR, PART_COLOUR, draw_photo, draw_results
+from fgvc_fast import (
+    InputError,
+    ObjectCrop,
+    PartCrops,
+    Report,
+    compare,
+    evaluate,
+    export_onnx,
+    fgvc_learner,
+    fine_tune,
+    image_loaders,
+    load,
+)
+from fgvc_fast.data import prepare
+from fgvc_fast.drawing.pictures import OBJECT_COLOUR, PART_COLOUR
+from fgvc_fast.inference import untuned
+from fgvc_fast.inference.evaluate import FOUND_BOX
+from fgvc_fast.report import page as report_page
+from fgvc_fast.report import tables
+from fgvc_fast.report.passes import where_it_looks
+from fgvc_fast.report.pictures import draw_photo
+from fgvc_fast.training.results import draw_results
 
 
 class Page(HTMLParser):
@@ -81,7 +100,7 @@ def test_results_show_what_the_saved_model_predicts(trained):
         assert ax.get_title() == f"true: {item.label}\npredicted: {row.label} ({row.confidence:.0%})"
         size = Image.open(item.path).size
         np.testing.assert_allclose(boxes_on(ax, OBJECT_COLOUR)[0] * (size * 2), row[5:9], atol=0.51)
-        assert len(boxes_on(ax, PART_COLOUR)) == 7
+        assert len(boxes_on(ax, PART_COLOUR)) == 2
     assert trained.history == history and not trained.fitting
 
 
@@ -110,14 +129,36 @@ def test_tables_of_known_predictions():
         {"label": list("aaaabbbbcc"), "predicted": list("aaabaacbcc"), "confidence": np.arange(10) / 10}
     )
     scored["correct"] = scored.label == scored.predicted
-    per_class = tables.per_class(scored)
+    per_class = tables.per_class(scored, {"a": 7, "b": 9})
     assert per_class[["label", "photos", "accuracy"]].values.tolist() == [["b", 4, 0.25], ["a", 4, 0.75], ["c", 2, 1]]
     np.testing.assert_allclose(per_class[["low", "high"]], [[0.046, 0.699], [0.301, 0.954], [0.342, 1]], atol=1e-3)
+    assert per_class.precision.tolist() == pytest.approx([1 / 2, 3 / 5, 2 / 3])
+    assert per_class.training_photos.tolist() == [9, 7, 0]
+    assert tables.confusion(scored, list("cba")).values.tolist() == [[2, 0, 0], [1, 1, 2], [0, 1, 3]]
     assert tables.confused(scored).values.tolist() == [["b", "a", 2, 1, 3], ["b", "c", 1, 0, 1]]
     assert tables.mistakes(scored).confidence.tolist() == [0.6, 0.5, 0.4, 0.3]
     assert tables.examples(scored, "b", "a").index.tolist() == [7, 5]
     assert sorted(tables.spread(scored, 6).label) == list("aabbcc")
     assert tables.confused(scored[scored.correct]).empty
+
+
+def test_confused_classes_are_side_by_side():
+    pairs = pd.DataFrame({"label": list("abac"), "other": list("xycz")})
+    order = "".join(tables.confusion_order(pairs, list("abcdxyz")))
+    assert sorted(order) == list("abcdxyz") and order[-1] == "d"
+    assert all(abs(order.index(label) - order.index(other)) == 1 for label, other in pairs.values)
+    assert sorted(tables.confusion_order(pairs, list("abcdxyz"), 3)) == list("acx")
+
+
+def test_a_threshold_keeps_its_promise_on_new_photos():
+    random = np.random.default_rng(0)
+    confidence = random.beta(6, 1, 42_000)
+    scored = pd.DataFrame({"confidence": confidence, "correct": random.random(len(confidence)) < confidence})
+    table, fresh = tables.thresholds(scored[:2000]), scored[2000:]
+    assert len(table) >= 3 and tables.thresholds(scored[:5]).empty
+    for row in table.itertuples():
+        assert row.share == (confidence[:2000] >= row.confidence).mean()
+        assert 1 - fresh.correct[fresh.confidence >= row.confidence].mean() <= row.error_rate
 
 
 def test_the_page_holds_the_figures_of_eval(report, trained, table, tmp_path):
@@ -128,14 +169,68 @@ def test_the_page_holds_the_figures_of_eval(report, trained, table, tmp_path):
     report.save(file := tmp_path / "new" / "report.html")
     html = file.read_text(encoding="utf-8")
     page = Page(html)
-    assert f"Accuracy {report.summary['accuracy']:.1%}" in page.text
+    assert "Accuracy {accuracy:.1%} 95% interval: {accuracy_low:.1%} to".format(**report.summary) in page.text
+    assert page.text.index("What to do") < page.text.index("Confusion matrix") and "out of fold on" in page.text
+    assert report.confusion.to_numpy().trace() == report.scored.correct.sum() and "Box hints" not in page.text
+    assert report.per_class.training_photos.sum() == trained.dls.train.n
     assert "Scored on 16 photos; left out 0 photos" in page.text and "Each of the 40 photos" in page.text
     assert {tag for tag, _ in page.elements}.isdisjoint({"script", "link", "a", "iframe"}) and "url(" not in html
     assert all(attributes["src"].startswith("data:image/") for tag, attributes in page.elements if tag == "img")
     assert str(table.parent) not in html and str(trained.run_folder) not in html
     assert report._repr_html_() in html
-    with pytest.raises(InputError, match="is a folder. Give a file name"):
+    with pytest.raises(InputError, match="is a folder"):
         report.save(tmp_path)
+
+
+def test_a_page_is_replaced_only_by_its_own_run(report, table, tmp_path):
+    page, run = tmp_path / "page.html", tmp_path / "run"
+    for seed in (0, 1):
+        fine_tune(table, preset="plain", epochs=0, out=run, overwrite=True, seed=seed, **TINY)
+        Report(run, table).save(page)
+    with pytest.raises(InputError, match="not this run's own"):
+        report.save(page)
+    report.save(page, overwrite=True)
+    with pytest.raises(InputError, match="is also an input"):
+        report.save(table, overwrite=True)
+
+
+def test_the_source_is_read_and_verified_once_and_its_problems_are_listed(trained, rows, tmp_path):
+    rows.loc[len(rows)] = rows.iloc[0]
+    rows.loc[len(rows) - 1, ["path", "split"]] = str(shutil.copy(rows.path[0], tmp_path / "again.jpg")), "test"
+    with (
+        mock.patch.object(report_page, "read_source", wraps=report_page.read_source) as read,
+        mock.patch.object(prepare, "verify", wraps=prepare.verify) as verify,
+    ):
+        text = Page(Report(trained.run_folder, rows)._repr_html_()).text
+    assert read.call_count == verify.call_count == 1
+    assert "again.jpg: duplicate: this test photo is identical to the train photo gold/gold_train_000.jpg" in text
+
+
+@pytest.mark.parametrize("split", ["valid", ""])
+def test_it_scores_what_evaluate_does_without_a_test_split(trained, rows, split):
+    rows.loc[(rows.split == "test") & (rows.label == "sky"), "label"] = "sea"
+    rows = rows.replace({"split": {"test": split}}) if split else rows.drop(columns="split")
+    assert Report(trained.run_folder, rows).summary == pytest.approx(evaluate(trained.run_folder, rows))
+
+
+def test_a_learner_is_scored_through_its_own_steps(report, trained, table):
+    assert Report(trained, table).summary == pytest.approx(report.summary)
+
+    class CentreCrop(ObjectCrop):
+        def after_pred(self):
+            self.network.see_object(self.views, torch.tensor([0.25, 0.25, 0.75, 0.75]).expand(len(self.x), 4))
+
+    learn = fgvc_learner(image_loaders(table, size=96), epochs=0, box_hints=True, **TINY)
+    learn.remove_cb(ObjectCrop).add_cb(CentreCrop()).fine_tune()
+    own = Report(learn, table)
+    assert (own.scored[FOUND_BOX] == [0.25, 0.25, 0.75, 0.75]).all(axis=None) and own.summary == evaluate(learn, table)
+    expected = learn.get_preds(dl=learn.dls.test_dl(own.scored.path.tolist()))[0].amax(1)
+    np.testing.assert_allclose(own.scored.confidence, expected, atol=1e-4)
+    text = Page(own._repr_html_()).text
+    assert "own steps take part" in text and "Box hints taught this run" in text and own.summary["box_hints"]
+    assert len(compare([learn, trained], table)) == 2
+    with pytest.raises(InputError, match="steps of its own"):
+        export_onnx(learn, "unwritten.onnx")
 
 
 def test_its_styles_stay_inside_it(report):
@@ -176,19 +271,9 @@ def test_200_classes_with_awkward_names(tmp_path, tmp_path_factory):
     page = Page(file.read_text(encoding="utf-8"))
     assert file.stat().st_size < 10e6
     assert all(name in page.text for name in names) and "Show 188 more classes" in page.text
+    assert "The 24 classes of the most confused pairs, out of 200" in page.text
     assert {tag for tag, _ in page.elements}.isdisjoint({"script", "i"})
     assert all(attributes["src"].startswith("data:") for tag, attributes in page.elements if tag == "img")
-
-
-def test_flipped_labels_rank_first():
-    classes = torch.arange(400) % 10
-    features = torch.randn(10, 32)[classes] + 0.5 * torch.randn(400, 32)
-    labels, flipped = classes.clone(), torch.randperm(400)[:20]
-    labels[flipped] = (labels[flipped] + torch.randint(1, 10, (20,))) % 10
-    top = suspects.rank_labels(features, [f"class {label}" for label in labels])[:20]
-    assert set(top.index) == set(flipped.tolist())
-    assert top.suggested.tolist() == [f"class {classes[row]}" for row in top.index]
-    assert top.label_probability.is_monotonic_increasing
 
 
 def test_a_wrong_label_reaches_the_page_and_test_labels_are_not_judged(tmp_path, tmp_path_factory):
@@ -207,18 +292,16 @@ def test_a_wrong_label_reaches_the_page_and_test_labels_are_not_judged(tmp_path,
 
 
 def test_a_tuned_run_is_judged_by_the_cached_pretrained_weights(trained, table, tmp_path, monkeypatch):
-    monkeypatch.setattr(suspects, "cached_weights", lambda *_: None)
+    monkeypatch.setattr(untuned, "cached_weights", lambda *_: None)
     without = Report(trained.run_folder, table, device="cpu")
     assert without.features_tuned and "may have memorised wrong labels" in Page(without._repr_html_()).text
 
     model, own = without.model, without.model.predictor.network.backbone
     weights = {name: (value * 1.1).to(value.dtype).contiguous() for name, value in own.net.state_dict().items()}
     save_file(weights, file := tmp_path / "model.safetensors")
-    monkeypatch.setattr(suspects, "cached_weights", lambda *_: str(file))
-    untuned = suspects.untuned_backbone(model)
-    torch.testing.assert_close(dict(untuned.net.state_dict()), weights, check_stride=False)
-    features = [pooled_features(model, backbone, without.scored) for backbone in (own, copy.deepcopy(own), untuned)]
-    assert torch.allclose(features[0], features[1]) and not torch.allclose(features[0], features[2], rtol=0.05)
+    monkeypatch.setattr(untuned, "cached_weights", lambda *_: str(file))
+    backbone = untuned.untuned_extractor(model).network.backbone
+    torch.testing.assert_close(dict(backbone.net.state_dict()), weights, check_stride=False)
     assert not Report(model, table).features_tuned
 
 
