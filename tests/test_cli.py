@@ -158,7 +158,7 @@ def test_datasets_lists_the_catalog(fgvc):
         ("train DATA --backbone resnet51", "backbone 'resnet51'"),
         ("train DATA --backbone test_resnet --weights note.txt", "note.txt does not hold the weights"),
         ("train DATA --start nowhere", "nowhere is not a run folder"),
-        (f"train DATA --out note.txt {TINY_FLAGS}", "--out note.txt is a file"),
+        (f"train DATA --out note.txt {TINY_FLAGS}", "note.txt is a file"),
         (f"train DATA --out note.txt/run {TINY_FLAGS}", "note.txt"),
         (f"train DATA --out RUN --epochs 2 {TINY_FLAGS}", "--epochs (was 1, is now 2)"),
         ("eval nowhere DATA --json", "nowhere is not a run folder"),

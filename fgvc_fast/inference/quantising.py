@@ -10,8 +10,7 @@ from torch import nn
 
 from fgvc_fast.nn.network import Network
 
-# Of a multiplied weight. A CPU without VNNI sums pairs of products in 16 bits, which 127 levels would often overflow.
-LEVELS = 90
+LEVELS = 64  # of a multiplied weight: a CPU without VNNI sums pairs of products in 16 bits, and more would overflow
 
 
 def _mark(weight: np.ndarray) -> tuple:

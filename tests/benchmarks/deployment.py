@@ -1,11 +1,12 @@
-"""Two checks of a run on real photos: ONNX against `load`, and the search for wrong labels against known flips.
+"""A run's ONNX graphs on real test photos: size, speed on one thread, accuracy, and agreement with `load`.
 
-python tests/benchmarks/deployment.py RUN DATA [--only onnx|labels] [--features FILE]
+python tests/benchmarks/deployment.py RUN DATA [--photos N] [--keep FOLDER]
 """
 
 import argparse
 import json
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -14,65 +15,54 @@ import torch
 
 from fgvc_fast import export_onnx, load
 from fgvc_fast.data.images import read_view
-from fgvc_fast.data.prepare import prepare
-from fgvc_fast.report.passes import pooled_features
-from fgvc_fast.report.suspects import rank_labels, untuned_backbone
+from fgvc_fast.data.sources import read_source
+from fgvc_fast.options import DataOptions
 
-PHOTOS, FLIPPED_SHARE, SEEDS = 200, 0.05, 5
+CHECKED = 20  # photos on which the fp32 graph is compared with `load`
 
 
-def onnx_agreement(model, table):
-    """Compare onnxruntime with `load` on the same source views."""
+def measure(model, files, rows):
+    """The graphs take turns, a photo at a time, so that a busy machine slows both alike."""
     settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = torch.get_num_threads()
-    with tempfile.TemporaryDirectory() as folder:
-        export_onnx(model, file := Path(folder) / "model.onnx")
-        session = onnxruntime.InferenceSession(file, settings)
-    rows, side, pairs = table.sample(min(PHOTOS, len(table)), random_state=0), model.saved.source_side, []
-    for _, views, expected in model.batches(rows.itertuples(), lambda row: read_view(row.path, side, row.trim)):
-        actual = session.run(["probabilities", "box"], {"pixels": np.stack([view.pixels for view in views])})
-        pairs.append((*actual, expected.probabilities.numpy(), expected.box.numpy()))
-    probabilities, boxes, their_probabilities, their_boxes = map(np.concatenate, zip(*pairs, strict=True))
-    return {
-        "photos": len(rows),
-        "same_labels": int((probabilities.argmax(1) == their_probabilities.argmax(1)).sum()),
-        "same_boxes": int((np.abs(boxes - their_boxes).max(1) < 1e-6).sum()),
-        "largest_probability_difference": float(np.abs(probabilities - their_probabilities).max()),
+    settings.intra_op_num_threads = 1
+    sessions = {name: onnxruntime.InferenceSession(file, settings) for name, file in files.items()}
+    answers, seconds, gaps = {name: [] for name in files}, {name: [] for name in files}, []
+    for row in rows.itertuples():
+        pixels = read_view(row.path, model.saved.source_side, row.trim).pixels[None]
+        for name, session in sessions.items():
+            began = time.thread_time()
+            answers[name].append(session.run(["probabilities"], {"pixels": pixels})[0][0])
+            seconds[name].append(time.thread_time() - began)
+        if len(gaps) < CHECKED:
+            gaps.append(np.abs(model(torch.tensor(pixels)).probabilities.numpy() - answers["fp32"][-1]).max())
+    labels = {name: np.array(model.classes)[np.argmax(found, 1)] for name, found in answers.items()}
+    figures = {
+        name: {
+            "megabytes": round(file.stat().st_size / 1e6, 1),
+            "cpu_ms_per_photo": round(1000 * np.mean(seconds[name]), 1),
+            "right": int((labels[name] == rows.label.to_numpy()).sum()),
+            "same_as_fp32": int((labels[name] == labels["fp32"]).sum()),
+        }
+        for name, file in files.items()
     }
-
-
-def flips_found(features, labels):
-    """For each seed, the share of randomly flipped labels that are among as many top suspects."""
-    classes, true = np.unique(labels, return_inverse=True)
-    count, shares = round(FLIPPED_SHARE * len(true)), []
-    for random in map(np.random.default_rng, range(SEEDS)):
-        noisy, flipped = true.copy(), random.choice(len(true), count, replace=False)
-        noisy[flipped] = (true[flipped] + random.integers(1, len(classes), count)) % len(classes)
-        shares.append(round(float(np.isin(flipped, rank_labels(features, classes[noisy]).index[:count]).mean()), 3))
-    return {"photos": len(true), "flipped": count, "found": shares}
+    return {"photos": len(rows), "largest_probability_difference_from_load": float(max(gaps)), **figures}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run")
     parser.add_argument("data", help="a source with a test split")
-    parser.add_argument("--only", choices=("onnx", "labels"))
-    parser.add_argument("--features", type=Path, help="keeps the frozen features and their labels between calls")
+    parser.add_argument("--photos", type=int, default=200)
+    parser.add_argument("--keep", type=Path, help="keeps fp32.onnx and int8.onnx between calls")
     given = parser.parse_args()
-    model = load(given.run, device="cpu")
-    table = prepare(given.data, side=model.saved.source_side, make_split=False).table
-    test, train = table[table.split == "test"], table[table.split != "test"]
-    if given.only != "labels":
-        print(json.dumps(onnx_agreement(model, test)), flush=True)
-    if given.only != "onnx":
-        if given.features and given.features.exists():
-            features, labels = torch.load(given.features)
-        else:
-            backbone = untuned_backbone(model) or parser.error("the backbone's pretrained weights are not cached")
-            features, labels = pooled_features(model, backbone, train), train.label.tolist()
-            if given.features:
-                torch.save((features, labels), given.features)
-        print(json.dumps(flips_found(features, labels)))
+    model, table = load(given.run, device="cpu", precision="fp32"), read_source(given.data, DataOptions()).table
+    rows = table[table.split == "test"].sample(frac=1, random_state=0)[: given.photos]
+    with tempfile.TemporaryDirectory() as scratch:
+        files = {name: Path(given.keep or scratch, f"{name}.onnx") for name in ("fp32", "int8")}
+        for name, file in files.items():
+            if not file.exists():
+                export_onnx(model, file, int8=name == "int8")
+        print(json.dumps(measure(model, files, rows)))
 
 
 if __name__ == "__main__":

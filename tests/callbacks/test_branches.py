@@ -50,7 +50,9 @@ def test_the_loss_is_the_weighted_sum_of_the_branches(rows, mixup):
         assert [trained_on, shown] == pytest.approx([by_hand] * 2, rel=1e-5)
 
 
-@pytest.mark.parametrize(("preset", "backbone"), [*((name, "test_resnet") for name in PRESETS if name != "cpu"), ("best", "test_vit")])
+@pytest.mark.parametrize(
+    ("preset", "backbone"), [*((name, "test_resnet") for name in PRESETS if name != "cpu"), ("best", "test_vit")]
+)
 def test_every_trainable_parameter_gets_a_gradient(table, preset, backbone):
     learn, reached = tiny_learner(table, preset, backbone=backbone), set()
 
