@@ -3,8 +3,8 @@
     python tests/benchmarks/accuracy.py --data FOLDER "cub50 best seed=1" "ships/train.csv plain size=224"
     python tests/benchmarks/accuracy.py --data FOLDER @tests/benchmarks/lists/headline.txt --jobs 4
 
-A run is a source under FOLDER, a preset, and options of `fine_tune`. Two more options are the benchmark's own:
-`subset=` names a function in subsets.py, and `source=` fixes the source view's side. Scores are from the last epoch,
+A run is a source under FOLDER, a preset (or `default`), and options of `fine_tune`. One more option is the
+benchmark's own: `subset=` names functions in subsets.py, joined by "+". Scores are from the last epoch,
 on the test split, or on the validation split where there is none. With --tune they are from 30% of the training
 split, and no test photo is used.
 """
@@ -26,7 +26,6 @@ from pathlib import Path
 import pandas as pd
 import subsets
 import torch
-from scipy.stats import binomtest
 
 import fgvc_fast
 
@@ -42,36 +41,28 @@ def parse(run):
 
 def measure(run, folder, tune):
     data, preset, options = parse(run)
-    data, subset, source = str(Path(folder, data)), options.pop("subset", None), options.pop("source", None)
-    began = time.monotonic()
+    data, changes = str(Path(folder, data)), ["tuning_slice"] * tune + options.pop("subset", "").split("+")
     with tempfile.TemporaryDirectory() as out, redirect_stderr(StringIO()):
-        if subset or tune:
-            data = subsets.rows_of(data)
-            data = subsets.tuning_slice(data) if tune else data
-            data = getattr(subsets, subset)(data) if subset else data
-        if source:
-            learn = fgvc_fast.fgvc_learner(fgvc_fast.image_loaders(data, size=source // 2), preset, **options)
-            learn.fine_tune(out=out)
-        else:
-            learn = fgvc_fast.fine_tune(data, preset=preset, out=out, **options)
-        history, seconds = learn.history, time.monotonic() - began
+        if any(changes):
+            data = subsets.apply("+".join(filter(None, changes)), data, folder)
+        began = time.monotonic()
+        learn = fgvc_fast.fine_tune(data, preset=None if preset == "default" else preset, out=out, **options)
+        history, seconds, choice = learn.history, time.monotonic() - began, learn.network.choice
         del learn
         figures = fgvc_fast.evaluate(out, data)
     gc.collect()
     torch.cuda.empty_cache()
-    low, high = binomtest(round(figures["accuracy"] * figures["images"]), figures["images"]).proportion_ci(
-        method="wilson"
-    )
-    return {"run": run, **figures, "low": low, "high": high, "seconds": seconds, "history": history}
+    way = choice and f"{choice.way} {choice.raw_side}"
+    return {"run": run, **figures, "way": way, "seconds": seconds, "history": history}
 
 
 def table(results):
     frame = pd.DataFrame(results).set_index("run")
-    shown = (frame[["accuracy", "low", "high", "balanced_accuracy", "pcp", "ece"]].astype(float) * 100).round(1)
+    shown = (frame[["accuracy", "accuracy_low", "accuracy_high", "balanced_accuracy", "pcp", "ece"]].astype(float) * 100).round(1)
     last = frame.history.map(
         lambda rows: " ".join(f"{k}={v:.3f}" for k, v in rows[-1].items() if isinstance(v, float)) if rows else ""
     )
-    return shown.assign(photos=frame.images, seconds=frame.seconds.round(), last_validation=last).to_string()
+    return shown.assign(photos=frame.images, way=frame.way, seconds=frame.seconds.round(), last_validation=last).to_string()
 
 
 def over_seeds(results):

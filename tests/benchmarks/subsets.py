@@ -1,5 +1,6 @@
 """Harder versions of a data set. Each function takes and gives a table of path, label, split and box."""
 
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -8,10 +9,9 @@ import numpy as np
 import pandas as pd
 from filelock import FileLock
 
-from fgvc_fast.data.cache import cache_folder
+from fgvc_fast.files import cache_folder
 from fgvc_fast.data.prepare import prepare
 from fgvc_fast.data.rows import BOX
-from fgvc_fast.data.synthetic import draw_background
 
 
 def rows_of(data):
@@ -60,24 +60,69 @@ def ten(table):
     return table[table.label.isin(sorted(set(table.label))[-10:])]
 
 
-def small(table, side=3000):
-    """Each photo's box, pasted at a fifth of the side of a large generated background."""
-    folder = cache_folder() / f"small_objects_{len(table)}"
+def six(table):
+    """Six classes, for runs on a CPU with very large photos."""
+    return table[table.label.isin(sorted(set(table.label))[-6:])]
+
+
+def _object(row):
+    photo = cv2.imread(row.path)
+    x0, y0, x1, y1 = (np.array([row.x0, row.y0, row.x1, row.y1]) * (photo.shape[1::-1] * 2)).round().astype(int)
+    return photo[y0:y1, x0:x1]
+
+
+def _redrawn(table, name, draw):
+    """A table of new photos, made once. `draw(row)` gives a photo, and its object's box in pixels."""
+    folder = cache_folder() / f"{name}_{zlib.crc32(''.join(table.path).encode()):08x}"
     folder.mkdir(parents=True, exist_ok=True)
 
-    def paste(row):
-        rng, photo = np.random.default_rng(row.Index), cv2.imread(row.path)
-        x0, y0, x1, y1 = (np.array([row.x0, row.y0, row.x1, row.y1]) * (photo.shape[1::-1] * 2)).round().astype(int)
-        scale = side / 5 / max(x1 - x0, y1 - y0)
-        bird = cv2.resize(photo[y0:y1, x0:x1], None, fx=scale, fy=scale, interpolation=cv2.INTER_CUBIC)
-        scene = cv2.resize(np.asarray(draw_background(rng, 375))[..., ::-1], (side, side))
-        (height, width, _), path = bird.shape, str(folder / f"{row.Index}.jpg")
-        x, y = rng.integers(0, side - width), rng.integers(0, side - height)
-        scene[y : y + height, x : x + width] = bird
-        cv2.imwrite(path, scene)
-        return path, row.label, row.split, x, y, x + width, y + height
+    def save(row):
+        (photo, box), path = draw(row), str(folder / f"{row.Index}.jpg")
+        cv2.imwrite(path, photo, [cv2.IMWRITE_JPEG_QUALITY, 90])
+        return path, row.label, row.split, *box
 
     with FileLock(folder / "lock"), ThreadPoolExecutor() as pool:
-        if not (listing := Path(folder / "labels.csv")).exists():
-            pd.DataFrame(pool.map(paste, table.itertuples()), columns=table.columns).to_csv(listing, index=False)
-    return listing
+        if not (listing := folder / "labels.csv").exists():
+            pd.DataFrame(pool.map(save, table.itertuples()), columns=table.columns).to_csv(listing, index=False)
+    return pd.read_csv(listing)
+
+
+def cut(table):
+    """Each photo cut to its true box."""
+    return _redrawn(table, "cut", lambda row: (_object(row), [np.nan] * 4)).drop(columns=BOX)
+
+
+def mosaic(table, share, clutter, width=4000, height=3000, tiles=4):
+    """Each photo's box, at `share` of the width, in a 12-megapixel mosaic of photos from the `clutter` folders."""
+    files = sorted(str(file) for folder in clutter for file in Path(folder).rglob("*.jpg"))
+
+    def draw(row):
+        rng, piece = np.random.default_rng(row.Index), _object(row)
+        tile = [cv2.resize(cv2.imread(file), (width // tiles, height // tiles)) for file in rng.choice(files, tiles**2)]
+        scene = np.vstack([np.hstack(tile[start : start + tiles]) for start in range(0, tiles**2, tiles)])
+        scale = share * width / max(piece.shape[:2])
+        piece = cv2.resize(piece, None, fx=scale, fy=scale, interpolation=cv2.INTER_CUBIC)
+        x, y = rng.integers(0, width - piece.shape[1]), rng.integers(0, height - piece.shape[0])
+        scene[y : y + piece.shape[0], x : x + piece.shape[1]] = piece
+        return scene, (x, y, x + piece.shape[1], y + piece.shape[0])
+
+    return _redrawn(table, f"mosaic_{share}", draw)
+
+
+def hinted(table):
+    """Boxes on ten training photos alone, for `box_hints=True`."""
+    train = table.index[table.split == "train"]
+    table = table.copy()
+    table.loc[train.difference(table.loc[train].dropna().sample(10, random_state=0).index), BOX] = np.nan
+    return table
+
+
+def apply(names, data, folder):
+    """The functions `names`, joined by "+", in turn. `mosaic10` is `mosaic` at 10% among `folder`'s aircraft and ships."""
+    table = rows_of(data)
+    for name in names.split("+"):
+        if name.startswith("mosaic"):
+            table = mosaic(table, int(name[6:]) / 100, [Path(folder, "aircraft20"), Path(folder, "ships")])
+        else:
+            table = globals()[name](table)
+    return table
