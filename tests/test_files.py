@@ -1,6 +1,5 @@
 """The one rule for writers, and replacing a file on a drive that has a trash."""
 
-import errno
 import mmap
 import os
 import subprocess
@@ -10,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from drive import Drive, Killed
 from PIL import Image
 
 from fgvc_fast import InputError
@@ -95,34 +95,6 @@ def test_a_second_process_is_refused_until_the_first_is_killed(tmp_path):
         with pytest.raises(InputError, match="Another process"):
             ThreadPoolExecutor().submit(write, "a.csv", "thread", overwrite=True).result()
     assert Path("a.csv").read_text() == "nested"
-
-
-class Killed(BaseException):
-    pass
-
-
-class Drive:
-    """Counts the bytes of all that is deleted or renamed over, has no fsync, and is dead after `steps` changes."""
-
-    def __init__(self, monkeypatch):
-        self.trash, self.steps = 0, float("inf")
-        for name, trashed in (("unlink", 0), ("replace", 1), ("truncate", None)):
-            monkeypatch.setattr(os, name, self.watched(getattr(os, name), trashed))
-        monkeypatch.setattr(os, "fsync", self.unsupported)
-
-    def unsupported(self, _):
-        raise OSError(errno.ENOTSUP, "Operation not supported")
-
-    def watched(self, change, trashed):
-        def call(*arguments):
-            self.steps -= 1
-            if self.steps < 0:
-                raise Killed
-            if trashed is not None and os.path.exists(arguments[trashed]):
-                self.trash += os.path.getsize(arguments[trashed])
-            change(*arguments)
-
-        return call
 
 
 def save(path, version):

@@ -45,13 +45,15 @@ class TokenPass(nn.Module):
             )
         self.share, self.split = share, len(net.blocks) - max(1, tuned_blocks)
         self.blocks = nn.ModuleList(copy.deepcopy(block) for block in net.blocks[len(net.blocks) - tuned_blocks :])
-        for module in self.blocks.modules():
+        self.norm = nn.Sequential(copy.deepcopy(net.norm), copy.deepcopy(net.fc_norm))
+        for module in self.modules():
             module._forward_hooks.clear()  # the backbone's taps
 
     def reset(self, backbone: Backbone) -> None:
         """Make the copied blocks the backbone's again."""
         for own, block in zip(self.blocks, backbone.net.blocks[self.split :], strict=False):
             own.load_state_dict(block.state_dict())
+        self.norm.load_state_dict(nn.Sequential(backbone.net.norm, backbone.net.fc_norm).state_dict())
 
     def enter(self, backbone: Backbone, images: Tensor, scores: Tensor | None) -> Tensor:
         """The tokens (B, T, D) of views. `scores` (B, H, W) ranks their cells; without it, all are kept."""
@@ -72,4 +74,4 @@ class TokenPass(nn.Module):
         with backbone.computing(tokens.device):
             for block in blocks:
                 tokens = block(tokens)
-            return net.forward_head(net.norm(_class_token(last, tokens)), pre_logits=True).float()
+            return self.norm(_class_token(last, tokens)[:, 0]).float()

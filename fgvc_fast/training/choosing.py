@@ -120,11 +120,21 @@ class _Trials:
         whole = best.choice.whole_accuracy if best else self.accuracy(self.whole(maps))
         ways = ["saliency", "labels"] if self.recipe.find_by == "auto" else [self.recipe.find_by]
         for way in ["boxes"] * self.recipe.box_hints + ways:
-            if best is None or best.accuracy < UNBEATABLE:
+            if best is None or self.beatable(best):
                 trial = self.attempt(way, maps, whole)
-                best = trial if best is None or clearly_better(trial.blended, best.blended, self.labels) else best
+                best = trial if best is None or self.beats(trial.blended, trial.crop_alone, best) else best
         assert best is not None
         return best
+
+    def beatable(self, best: Trial) -> bool:
+        return (self.accuracy(best.crop_alone) or 0) < UNBEATABLE
+
+    def beats(self, blended: OutOfFold, alone: OutOfFold, best: Trial) -> bool:
+        """Clearly better in the end, or as good where `best` owes its result to the raw view and not to its crops."""
+        as_good = (self.accuracy(blended) or 0) >= best.accuracy
+        return clearly_better(blended, best.blended, self.labels) or (
+            as_good and clearly_better(alone, best.crop_alone, self.labels)
+        )
 
     def whole(self, maps: Features) -> OutOfFold:
         return out_of_fold(maps.pooled.to(self.extractor.device), *self.task)
@@ -159,12 +169,12 @@ def choose(
         if not _may_be_hidden(best, network.raw_side, network.backbone.stride, photo_side):
             break
         best = trials.best_at(larger, best)
-    if may_skip and recipe.find_by == "auto" and not recipe.box_hints and best.accuracy < UNBEATABLE:
+    if may_skip and recipe.find_by == "auto" and not recipe.box_hints and trials.beatable(best):
         side = side if recipe.raw_size else network.object_side
         whole = trials.whole(trials.maps(side))
         accuracy = trials.accuracy(whole)
         best = replace(best, choice=replace(best.choice, whole_accuracy=accuracy))
-        if clearly_better(whole, best.crop_alone, trials.labels) and (accuracy or 0) >= best.accuracy:
+        if trials.beats(whole, whole, best):
             return replace(best, choice=replace(best.choice, way="whole", raw_side=side, small=False))
     return best
 

@@ -43,7 +43,7 @@ def fit_localiser(
         return None
     assert network.readout is not None
     hints = sorted((photo.digest, photo.box) for photo in train if photo.has_box and recipe.box_hints)
-    asked = recipe.find_by, hints, recipe.raw_size, recipe.sbblock, may_skip, network.settings(True)
+    asked = recipe.find_by, recipe.box_hints, hints, recipe.raw_size, recipe.sbblock, may_skip, network.settings(True)
     memory, chosen_on = extractor.store(f"choice {asked}", crops=False), choice_sample(train)
     if not (may_recall and (made := _recall(memory, chosen_on, photos))):
         trial = choose(extractor, network, train, recipe, photos.typical_side, may_skip)

@@ -58,11 +58,15 @@ def measure(run, folder, tune):
 
 def table(results):
     frame = pd.DataFrame(results).set_index("run")
-    shown = (frame[["accuracy", "accuracy_low", "accuracy_high", "balanced_accuracy", "pcp", "ece"]].astype(float) * 100).round(1)
+    shown = (
+        frame[["accuracy", "accuracy_low", "accuracy_high", "balanced_accuracy", "pcp", "ece"]].astype(float) * 100
+    ).round(1)
     last = frame.history.map(
         lambda rows: " ".join(f"{k}={v:.3f}" for k, v in rows[-1].items() if isinstance(v, float)) if rows else ""
     )
-    return shown.assign(photos=frame.images, way=frame.way, seconds=frame.seconds.round(), last_validation=last).to_string()
+    return shown.assign(
+        photos=frame.images, way=frame.way, seconds=frame.seconds.round(), last_validation=last
+    ).to_string()
 
 
 def over_seeds(results):

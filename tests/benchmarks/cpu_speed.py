@@ -1,6 +1,9 @@
 """Loading, prediction and start-up on a CPU, each beside stock fastai or the bare passes. Run it on idle cores.
 
-python tests/benchmarks/cpu_speed.py DATA start_up batches crop_share predictions dmcfn index scale first_model
+python tests/benchmarks/cpu_speed.py DATA SECTION...
+
+The sections are against_the_probe, relabelled, fast_paths, stock, start_up, batches, crop_share, predictions, dmcfn,
+index and scale.
 """
 
 import os
@@ -15,16 +18,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from peers import stock_learner, stock_loaders
+from peers import Probe, stock_learner, stock_loaders
 from PIL import Image
 from subsets import rows_of
 
 import fgvc_fast
 from fgvc_fast.data.sources import read_source
 from fgvc_fast.data.split import choose_valid
-from fgvc_fast.heads.discriminant import fit_discriminant
+from fgvc_fast.heads.discriminant import fit_classifier
 from fgvc_fast.nn.build import build_network
-from fgvc_fast.options import ComputeOptions, DataOptions
+from fgvc_fast.options import DataOptions
 from fgvc_fast.recipes import make_recipe
 
 SCRATCH = tempfile.TemporaryDirectory()
@@ -137,7 +140,7 @@ def dmcfn(_data):
     source, figures = torch.rand(8, 3, 224, 224), {}
     for preset in ("dmcfn", "plain"):
         network = build_network(make_recipe(preset, backbone="vgg16", size=224), 5).eval()
-        network.place(torch.device("cpu"), ComputeOptions())
+        network.place(torch.device("cpu"))
         figures[preset] = seconds(partial(network.infer, source, preset == "dmcfn"), 5)
     return figures
 
@@ -170,25 +173,57 @@ def scale(_data):
     labels = torch.arange(500_000) % 10_000
     features = torch.randn(500_000, 384)
     features.view(50, 10_000, 384).add_(torch.randn(10_000, 384) / 3)
-    figures["frozen_seconds"] = seconds(lambda: fit_discriminant(features, labels, 10_000))
+    figures["frozen_seconds"] = seconds(lambda: fit_classifier(features, labels, 10_000, torch.arange(500_000)))
     return figures | {"frozen_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6}
 
 
-def first_model(data):
-    """Training and scoring `fast` with epochs=0 at 224, then stock fastai's fine_tune(3) on ResNet-18."""
-
-    def train_and_score(precision):
-        os.environ["FGVC_CACHE"] = f"{SCRATCH.name}/{precision}_cache"
-        began, out = time.perf_counter(), f"{SCRATCH.name}/{precision}"
-        fgvc_fast.fine_tune(data, preset="fast", size=224, epochs=0, precision=precision, out=out)
-        trained, scores = time.perf_counter(), fgvc_fast.evaluate(out, data, precision=precision)
-        scores |= {"train_seconds": trained - began, "score_seconds": time.perf_counter() - trained}
-        return {f"{precision}_{name}": value for name, value in scores.items()}
-
-    figures = train_and_score("auto") | train_and_score("bf16")
+def against_the_probe(data, most=160):
+    """With no settings and an empty cache, beside the probe: accuracy, seconds to train, and photos a second."""
+    table, out = read_source(data, DataOptions()).table, f"{SCRATCH.name}/default"
+    train, test = table[table.split != "test"], table[table.split == "test"]
+    os.environ["FGVC_CACHE"], fine_tune, probe = tempfile.mkdtemp(dir=SCRATCH.name), fgvc_fast.fine_tune, Probe()
+    figures = {"probe_seconds": seconds(lambda: probe.fit(train.path, train.label))}
+    figures["seconds"] = seconds(lambda: fine_tune(data, out=out, overwrite=True))
+    model, paths = fgvc_fast.load(out), test.path.sample(most, random_state=0).tolist()
+    figures |= {
+        name: most / seconds(partial(one.predict, paths)) for name, one in (("probe_rate", probe), ("rate", model))
+    }
     print(figures, flush=True)
-    stock = stock_learner(data, RESNET, 224, workers=2)
-    return figures | {"stock_seconds": seconds(lambda: stock.fine_tune(3)), "stock_accuracy": stock.final_record[-1]}
+    figures["probe_accuracy"] = (probe.predict(test.path) == test.label).mean()
+    return figures | fgvc_fast.evaluate(model, data)
+
+
+def relabelled(data):
+    """Training `fast` at epochs=0 on 300 photos with an empty cache, and again after one label has changed."""
+    table, os.environ["FGVC_CACHE"] = (
+        rows_of(data).query("split == 'train'")[:300].copy(),
+        tempfile.mkdtemp(dir=SCRATCH.name),
+    )
+    train = partial(
+        fgvc_fast.fine_tune, table, preset="fast", size=224, epochs=0, out=f"{SCRATCH.name}/run", overwrite=True
+    )
+    first = seconds(train)
+    table.loc[table.index[0], "label"] = table.label[table.label != table.label.iloc[0]].iloc[0]
+    return {"first": first, "again": seconds(train)}
+
+
+def fast_paths(data):
+    """Photos a second with each hand-written CPU path of `predict` on and off. bf16 counts only where it is native."""
+    table, figures = some(data, 64), {}
+    for name, changes in {"cpu": {}, "all_tokens": {"object_tokens": 1, "raw_size": 140, "tuned_blocks": 0}}.items():
+        fgvc_fast.fine_tune(
+            table[:10], preset="cpu", epochs=0, find_by="saliency", out=f"{SCRATCH.name}/{name}", **changes
+        )
+        for precision in ["fp32", "auto"] if torch.cpu._is_avx512_bf16_supported() else ["fp32"]:
+            model = fgvc_fast.load(f"{SCRATCH.name}/{name}", precision=precision)
+            figures[f"{name}_{precision}"] = len(table) / seconds(partial(model.predict, table.path))
+    return figures
+
+
+def stock(data):
+    """Stock fastai's fine_tune(3) on ResNet-18."""
+    learn = stock_learner(data, RESNET, 224, workers=2)
+    return {"seconds": seconds(lambda: learn.fine_tune(3)), "accuracy": learn.final_record[-1]}
 
 
 if __name__ == "__main__":

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from filelock import FileLock
 
-from fgvc_fast.files import cache_folder
 from fgvc_fast.data.prepare import prepare
 from fgvc_fast.data.rows import BOX
+from fgvc_fast.files import cache_folder
 
 
 def rows_of(data):

@@ -69,7 +69,7 @@ if __name__ == "__main__":
     data, preset, options = parse(" ".join(sys.argv[1:]))
     dls = fgvc_fast.image_loaders(data, size=fgvc_fast.PRESETS[preset].size, device="cpu")
     learn, traffic = fgvc_fast.fgvc_learner(dls, preset, pretrained=False, precision="bf16", **options), Traffic()
-    learn.run_epochs(1, cbs=traffic)
+    learn._run_epochs(1, cbs=traffic)
     for name, count in traffic.bytes.most_common():
         print(
             f"{name:24}{count / 1e9:8.2f} GB{count / traffic.bytes.total():8.1%}{traffic.operations[name]:7} operations"

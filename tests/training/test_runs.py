@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import signal
+import sys
 import time
 from unittest import mock
 
@@ -14,6 +15,7 @@ import pytest
 import timm
 import torch
 from conftest import TINY
+from drive import Drive
 from fastai.callback.training import GradientAccumulation
 from helpers import (
     OnEvent,
@@ -30,7 +32,7 @@ from helpers import (
 from safetensors.torch import save_file
 
 import fgvc_fast
-from fgvc_fast import InputError, load
+from fgvc_fast import InputError, files, load
 from fgvc_fast.data.augment import A
 from fgvc_fast.nn.backbone import Backbone
 
@@ -293,3 +295,20 @@ def test_a_real_ctrl_c_exits_130_with_a_model(table, tmp_path):
     wait_for_a_checkpoint(tmp_path, process)
     os.kill(process.pid, signal.SIGINT)
     assert exit_status(process) == 130 and len(load(tmp_path).classes) == 4
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS cannot tell whether a file is mapped")
+def test_a_run_on_drive_stays_under_three_checkpoints_trash_included(table, tmp_path, monkeypatch):
+    run, used, sizes = tmp_path / "run", [], []
+    tiny_run(table, tmp_path / "warm", epochs=0)  # the cache is on the local disk
+    drive, flush = Drive(monkeypatch), files._flush
+
+    def measure(file):  # a new version is whole, and the old one is still there
+        flush(file)
+        used.append(drive.trash + sum(each.stat().st_size for each in run.iterdir()))
+        sizes.append(file.stat().st_size)
+
+    monkeypatch.setattr(files, "_flush", measure)
+    tiny_run(table, run, epochs=2, checkpoint_seconds=0, cbs=interrupt_at(4))
+    tiny_run(table, run, epochs=2, checkpoint_seconds=0)
+    assert len(used) > 10 and max(used) < 3 * max(sizes) and drive.trash < max(sizes) / 4

@@ -1,0 +1,103 @@
+"""The preset `cpu`: the token pass against the plain one, tuning on stored tokens, and bf16 with its close calls."""
+
+from unittest import mock
+
+import pytest
+import torch
+from conftest import TINY_VIT
+from helpers import (
+    OnEvent,
+    differing,
+    interrupt_at,
+    loaded_probabilities,
+    tiny_run,
+    valid_paths,
+    weights_of,
+)
+
+from fgvc_fast import InputError, load
+from fgvc_fast.nn.backbone import Backbone
+from fgvc_fast.nn.tokens import TokenPass
+from fgvc_fast.training import head
+
+CPU = TINY_VIT | {"preset": "cpu", "tuned_blocks": 2, "epochs": 2}
+
+
+@pytest.mark.parametrize("tuned_blocks", [0, 3])
+@torch.no_grad()
+def test_with_every_token_it_is_the_plain_pass(tuned_blocks):
+    backbone, images = Backbone("test_vit").eval(), torch.rand(3, 3, 96, 96)
+    tokens = TokenPass(backbone, 1, tuned_blocks).eval()
+    torch.testing.assert_close(tokens.leave(backbone, tokens.enter(backbone, images, None)), backbone(images).pooled)
+
+
+@torch.no_grad()
+def test_only_the_best_scored_cells_are_seen():
+    backbone, images, scores = Backbone("test_vit").eval(), torch.rand(1, 3, 96, 96), torch.zeros(1, 6, 6)
+    tokens, scores[..., 3:] = TokenPass(backbone, 0.5, 1).eval(), 1
+    left, right = (
+        torch.cat(halves, 3)
+        for halves in ((1 - images[..., :48], images[..., 48:]), (images[..., :48], 1 - images[..., 48:]))
+    )
+    same, other, plain = (
+        tokens.leave(backbone, tokens.enter(backbone, view, scores)) for view in (left, right, images)
+    )
+    assert torch.allclose(same, plain, atol=1e-5) and not torch.allclose(other, plain, atol=1e-2)
+
+
+def run_judged(table, out, better, **changes):
+    """A run whose validation finds the frozen model wrong everywhere, and the tuned one right if `better`."""
+    calls, labels, predict = [], torch.arange(4), head.predict_logits
+
+    def judged(extractor, extracted):
+        calls.append(None)
+        return (
+            torch.eye(4)[labels if better and len(calls) == 2 else labels.roll(1)]
+            if len(calls) < 3
+            else predict(extractor, extracted)
+        )
+
+    with mock.patch.object(head, "predict_logits", judged):
+        return tiny_run(table, out, **CPU | changes)
+
+
+def test_tuning_changes_only_the_copied_blocks_and_is_dropped_unless_it_wins(table, tmp_path, capsys):
+    frozen = tiny_run(table, tmp_path / "frozen", **CPU | {"epochs": 0})
+    with mock.patch.object(TokenPass, "enter", autospec=True, side_effect=TokenPass.enter) as entered:
+        kept = run_judged(table, tmp_path / "kept", True)
+    assert sum(len(call.args[2]) for call in entered.call_args_list) <= 40 + 8  # the photos, and some for the timing
+    changed = {name.split(".")[0] for name in differing(weights_of(frozen), weights_of(kept))}
+    assert changed == {"token_pass", "fuse", "classifier", "temperature"} and load(kept.run_folder).saved.tuned
+    torch.testing.assert_close(
+        loaded_probabilities(kept.run_folder, valid_paths(kept)), kept.get_preds()[0], atol=1e-3, rtol=0
+    )
+
+    dropped = run_judged(table, tmp_path / "dropped", False)
+    assert "Tuning is dropped" in capsys.readouterr().err and not load(dropped.run_folder).saved.tuned
+    assert differing(weights_of(frozen), weights_of(dropped)) == []
+
+
+def test_tuning_on_tokens_resumes(table, tmp_path):
+    run_judged(table, tmp_path / "unbroken", True)
+    assert run_judged(table, tmp_path / "broken", True, cbs=interrupt_at(5), checkpoint_seconds=0).interrupted
+    steps = []
+    run_judged(table, tmp_path / "broken", True, cbs=OnEvent("after_step", steps.append))
+    assert len(steps) == 3
+    expected, found = (load(tmp_path / name).predictor.state_dict() for name in ("unbroken", "broken"))
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_a_short_budget_gives_the_frozen_model_and_a_cnn_is_refused(table, tmp_path, capsys):
+    assert not run_judged(table, tmp_path / "run", True, minutes=0.001).tuned
+    assert "--minutes leaves no time for it" in capsys.readouterr().err
+    with pytest.raises(InputError, match="need a plain ViT"):
+        tiny_run(table, tmp_path / "cnn", preset="cpu")
+
+
+def test_bf16_is_used_where_native_and_close_calls_are_made_in_fp32(table, tmp_path, monkeypatch):
+    tiny_run(table, tmp_path, **CPU | {"epochs": 0, "precision": "fp32", "size": 64})
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    photos = table.parent / "photos/test"
+    fast, exact = (load(tmp_path, precision=name, device="cpu").predict(photos, top_k=2) for name in ("auto", "fp32"))
+    redone = (fast.confidence - exact.confidence).abs() < 1e-5
+    assert redone[fast.confidence_2 > 0.5 * fast.confidence].all() and redone.any() and not redone.all()
