@@ -13,8 +13,8 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from fgvc_fast.errors import InputError
 from fgvc_fast.nn.backbone import Backbone
-from fgvc_fast.nn.timm_models import cached_file, create, local_folder, reason
 from fgvc_fast.runtime.initialisation import SkipInit
+from fgvc_fast.runtime.timm_models import cached_file, create, local_folder, reason
 
 
 def cached_weights(backbone: Backbone) -> str | None:

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fgvc_fast.errors import InputError
-from fgvc_fast.nn.timm_models import Config, create, local_folder, reason, resolve
 from fgvc_fast.nn.trunk import as_grid, compiled_trunk, layout_of, trunk
 from fgvc_fast.runtime.execution import Execution, current_execution, executing
 from fgvc_fast.runtime.onednn import onednn_products
 from fgvc_fast.runtime.precision import autocast_type
+from fgvc_fast.runtime.timm_models import Config, create, local_folder, reason, resolve
 
 DEPTH_GROUPS = 6
 _WRONG_SIZE = (RuntimeError, AssertionError, ValueError, IndexError)  # the ways in which timm's networks refuse one

@@ -8,8 +8,8 @@ from fgvc_fast.nn.dmcfn import DMCFN
 from fgvc_fast.nn.locating import Localiser
 from fgvc_fast.nn.network import Network
 from fgvc_fast.nn.three_branch import ThreeBranch
-from fgvc_fast.nn.timm_models import Config
 from fgvc_fast.recipes import Recipe
+from fgvc_fast.runtime.timm_models import Config
 
 
 def build_network(

@@ -1,1 +1,1 @@
-"""How a pass runs: the device, the precision, CUDA graphs and oneDNN."""
+"""How a network is obtained and run: timm's models, the device, the precision, CUDA graphs and oneDNN."""

@@ -43,7 +43,7 @@ def parts_of(learn: "FgvcLearner") -> tuple[dict[str, Any], dict[str, torch.Tens
         "batch_tfms": [step for step in dls.valid.after_batch.fs if step.name != "noop"],
         "augment": dls.own_augmentation,
         "localiser": users_localiser(network),
-        "loss_func": None if learn.loss_func is learn.default_loss_func else learn.loss_func,
+        "loss_func": learn.own_loss_func,
         "opt_func": learn.own_opt_func,
     }
     return settings, {name: value.detach().cpu() for name, value in network.state_dict().items()}, own

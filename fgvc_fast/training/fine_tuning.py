@@ -32,8 +32,7 @@ def run_fine_tuning(learn: "FgvcLearner", options: RunOptions, cbs: list[Callbac
     if learn.dls.train.ranks > 1 and steps and (recipe.freeze_epochs or recipe.tuned_blocks):
         raise InputError("--freeze-epochs and --tuned-blocks work in one process only. Run without the launcher.")
     stages.check_start(learn, steps=bool(steps))
-    with learn.added_cbs(cbs):
-        extractor = learn.extractor()
+    extractor = learn.extractor()
     if not options.out:
         announce(photos, None, extractor.device, recipe, learn.suited is not None)
         return _finish(learn, call, train(learn, extractor, call))
@@ -64,7 +63,7 @@ def _open(learn: "FgvcLearner", folder: Path, call: Call) -> RunFolder:
     learn.run_folder, own = folder, learn.saves.get(folder.resolve())
     unchanged = own and own.origin and own.state == trained_state(learn.network)
     began_as = own.origin if own and own.origin and unchanged else identity.origin(learn)
-    earlier = None if run.overwrite else run.earlier_identity()
+    earlier = run.earlier_identity()
     if (
         earlier
         and "state" not in earlier

@@ -14,6 +14,7 @@ from fgvc_fast.callbacks.schedule import Plan, Schedule
 from fgvc_fast.data.photo import Photo, sample
 from fgvc_fast.errors import DivergedError
 from fgvc_fast.features.extractor import Extracted, Extractor, Steps
+from fgvc_fast.features.store import FeatureStore
 from fgvc_fast.nn.dmcfn import DMCFN
 from fgvc_fast.nn.network import Choice
 from fgvc_fast.nn.three_branch import ThreeBranch
@@ -53,7 +54,7 @@ def train(learn: "FgvcLearner", extractor: Extractor, call: Call) -> Outcome:
     steps = recipe.epochs + recipe.freeze_epochs > 0
     on_tokens = steps and recipe.tuned_blocks > 0 and learn.crops
     extractor = replace(extractor, keep_tokens=on_tokens)
-    extractor.store("", crops=False).begin_run()
+    FeatureStore(None).begin_run()
     if saved := call.checkpoint:
         extractor = stages.follow(learn, extractor, saved.get("choice") and Choice(**saved["choice"]))
         learn.network.load_state_dict(saved["network"], strict=False)

@@ -61,7 +61,7 @@ def identify(
         "processes": learn.dls.train.ranks,
         "start": start and checksum(start.bank or [], start.features_key, start.complete, list(learn.dls.vocab)),
         "callbacks": _digest(sorted(repr(_described(cb)) for cb in users_callbacks(learn) + cbs)),
-        "functions": _digest([_described(learn.loss_func), _described(learn.own_opt_func)]),
+        "functions": _digest([_described(learn.own_loss_func), _described(learn.own_opt_func)]),
         "ranks": _digest(photos.ranks),
         "suited": learn.suited and asdict(learn.suited),
     }

@@ -77,14 +77,14 @@ class FgvcLearner(Learner):
         **kwargs: Any,
     ) -> None:
         self.recipe, self.compute, self.own_opt_func = recipe, compute, opt_func
-        self.default_loss_func = CrossEntropyLossFlat(label_smoothing=recipe.label_smoothing)
+        self._default_loss_func = CrossEntropyLossFlat(label_smoothing=recipe.label_smoothing)
         self.history: list[dict[str, Any]] = []
         self.fitted, self.calibrated = Seen(), Seen()  # the photos that trained it, and those that only tuned it
         self.saves: dict[Path, saving.Save] = {}
         super().__init__(
             dls,
             network,
-            loss_func=loss_func or self.default_loss_func,
+            loss_func=loss_func or self._default_loss_func,
             opt_func=opt_func or self._own_optimizer,
             splitter=split_by_depth,
             lr=recipe.lr,
@@ -118,6 +118,11 @@ class FgvcLearner(Learner):
     def crops(self) -> bool:
         """Whether the object step is active."""
         return any(isinstance(cb, ObjectCrop) for cb in self.cbs)
+
+    @property
+    def own_loss_func(self) -> Callable | None:
+        """The loss, if a user gave it."""
+        return None if self.loss_func is self._default_loss_func else self.loss_func
 
     @property
     def photos(self) -> Photos:

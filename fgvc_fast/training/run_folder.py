@@ -96,13 +96,13 @@ class RunFolder:
             raise InputError(f"{self.folder} holds a {WEIGHTS} without a {SETTINGS}, so of no run. {START_AGAIN}")
         return read_settings(self.folder)["run"]
 
-    def read_checkpoint(self) -> dict[str, Any] | None:
-        """The checkpoint, whichever call it belongs to."""
+    def read_checkpoint(self, *, lazily: bool = False) -> dict[str, Any] | None:
+        """The checkpoint, whichever call it belongs to. `lazily` leaves its tensors on the disk."""
         file = recover(self.checkpoint_file)
         if not file.exists():
             return None
         try:
-            saved = torch.load(file, map_location="cpu", weights_only=True)
+            saved = torch.load(file, map_location="cpu", weights_only=True, mmap=lazily)
         except (RuntimeError, OSError, EOFError, LookupError, ValueError, pickle.UnpicklingError):
             saved = None
         if not isinstance(saved, dict) or not saved.keys() >= _CHECKPOINT_KEYS:
@@ -115,12 +115,12 @@ class RunFolder:
 
     def earlier_identity(self) -> dict[str, Any] | None:
         """The identity of the latest call here: an unfinished one's, else the model's."""
-        earlier = self.read_checkpoint() or (None if self.overwrite else self.run)
+        earlier = None if self.overwrite else self.read_checkpoint(lazily=True) or self.run
         return earlier and earlier["identity"]
 
     def suited_recipe(self) -> Recipe | None:
         """The recipe that an earlier call without a preset began from, and that holds on any device."""
-        identity = None if self.overwrite else self.earlier_identity()
+        identity = self.earlier_identity()
         if not identity:
             return None
         return PRESETS["best"] if "suited" not in identity else identity["suited"] and Recipe(**identity["suited"])

@@ -118,7 +118,7 @@ def hinted(table):
 
 
 def apply(names, data, folder):
-    """The functions `names`, joined by "+", in turn. `mosaic10` is `mosaic` at 10% among `folder`'s aircraft and ships."""
+    """The functions `names`, joined by "+". `mosaic10` is `mosaic` at 10%, among `folder`'s aircraft and ships."""
     table = rows_of(data)
     for name in names.split("+"):
         if name.startswith("mosaic"):

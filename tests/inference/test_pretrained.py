@@ -111,7 +111,7 @@ def test_a_failed_download_gives_the_hubs_reason(snapshot, monkeypatch):
         raise LocalEntryNotFoundError("the hub is out of reach")
 
     monkeypatch.setattr("timm.models._hub.hf_hub_download", unreachable)
-    monkeypatch.setattr("fgvc_fast.nn.timm_models.hf_hub_download", unreachable)
+    monkeypatch.setattr("fgvc_fast.runtime.timm_models.hf_hub_download", unreachable)
     with pytest.raises(InputError, match="could not be downloaded: the hub is out of reach.*--weights"):
         load_pretrained(Backbone("test_vit"))
     with pytest.raises(InputError, match="'hf-hub:owner/birds' cannot be read: the hub is out of reach"):
