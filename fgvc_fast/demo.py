@@ -14,7 +14,7 @@ from fgvc_fast.progress import say
 from fgvc_fast.recipes import PRESETS
 from fgvc_fast.training.results import draw_results
 
-PHOTOS: dict[str, Any] = {"train": 22, "test": 15, "side": 336, "small_objects": True}
+PHOTOS: dict[str, Any] = {"train": 19, "test": 10, "side": 336, "small_objects": True}
 WITH_CROPS: dict[str, Any] = {"preset": "fast", "raw_size": 168, "size": 112, "epochs": 0}
 # The same backbone, with about as many tokens in its one view as those two have together.
 WITHOUT_CROPS: dict[str, Any] = {"preset": "plain", "backbone": PRESETS["fast"].backbone, "size": 210, "epochs": 0}
@@ -34,13 +34,13 @@ def run_demo(out: str | Path, *, overwrite: bool = False, **options: Unpack[Comp
         scoring = options | {"compile": False}
         cropped, whole = (evaluate(run, table, **scoring) for run in (folder, folder / "without_crops"))
         with replacing(picture) as partial:
-            figure = draw_results(learn, sample(learn.dls.valid.items, 8))
+            figure = draw_results(learn, sample(learn.dls.valid.items, 8), parts=0)
             figure.savefig(partial, format="png", metadata={"Software": _SIGNATURE})
     say(f"The model is in {out}, and {picture} shows where it looks.")
     figures = {"images": cropped["images"]}
     for name, scores in (("accuracy", cropped), ("without_crops", whole)):
         figures |= {name + end: scores[f"accuracy{end}"] for end in ("", "_low", "_high")}
-    return figures | {"pcp": cropped["pcp"]}
+    return figures
 
 
 def _is_signed(picture: Path) -> bool:

@@ -73,7 +73,7 @@ def _draw_photo(rng: np.random.Generator, side: int, badge: tuple[int, int, int]
         x, y = (int(rng.integers(0, side - length + 1)) for length in thing.size)
         return [x, y, x + thing.width, y + thing.height]
 
-    photo, bird = draw_background(rng, side), _draw_bird(rng, badge, 44 if small else 24)
+    photo, bird = draw_background(rng, side), _draw_bird(rng, badge, 60 if small else 24)
     box = place(bird, 0.2, 0.26) if small else place(bird, 0.35, 0.6)
     if small:  # in the other half of the photo
         y = place(balloon := _draw_balloon(rng), 0.5, 0.6)[1]
