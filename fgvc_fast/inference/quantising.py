@@ -14,7 +14,7 @@ LEVELS = 64  # of a multiplied weight: a CPU without VNNI sums pairs of products
 
 
 def _mark(weight: np.ndarray) -> tuple:
-    return weight.shape, zlib.crc32(np.ascontiguousarray(weight))
+    return weight.shape, zlib.crc32(weight.tobytes())
 
 
 def _integer_product(tokens: str, weight: str, scale: str, out: str) -> Iterator[NodeProto]:
