@@ -47,9 +47,9 @@ def valid_paths(learn):
     return [photo.path for photo in learn.dls.valid.items]
 
 
-def loaded_probabilities(run, inputs):
+def loaded_probabilities(run, inputs, **options):
     """What `load` predicts, as (photos, classes)."""
-    model = fgvc_fast.load(run, device="cpu")
+    model = fgvc_fast.load(run, device="cpu", **options)
     frame = model.predict(inputs, top_k=len(model.classes))
     labels, shares = frame.filter(like="label").to_numpy(), frame.filter(like="confidence").to_numpy()
     rows = [dict(zip(*row, strict=True)) for row in zip(labels, shares, strict=True)]

@@ -16,6 +16,7 @@ import fgvc_fast
 
 LAYERS = [
     *("manual", "__main__", "cli", "demo", "learner", "report", "training", "callbacks", "inference", "features"),
+    "drawing",
     *("data", "heads", "nn", "runtime", "recipes", "options", "progress", "files", "errors"),
 ]
 # Libraries whose name on import is not their name to pip.
@@ -85,7 +86,10 @@ def test_imports_point_down_the_layers():
 
 def test_libraries_stay_in_their_layers():
     assert users_of("albumentations") == {"data/augment"}
-    assert {user for user in users_of("fastai") if user.startswith(("data", "inference", "nn"))} == {"data/loaders"}
+    assert {user for user in users_of("fastai") if user.startswith(("data", "inference", "nn"))} == {
+        "data/loaders",
+        "data/foreign",
+    }
     assert not any(user.startswith("nn") for library in ("pandas", "pathlib", "os") for user in users_of(library))
 
 

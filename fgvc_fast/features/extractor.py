@@ -42,14 +42,9 @@ class Steps:
     def __init__(self, network: Network, crops: bool) -> None:
         self.network, self.crops = network, crops
 
-    def begin(self, source: Tensor, raw: Features | None) -> Views:
-        """The raw view."""
-        return self.network(source, raw)
-
-    def finish(self, views: Views) -> None:
-        """The steps after it."""
-        if self.crops:
-            self.network.see_object(views, self.network.find_object(views))
+    def __call__(self, batch: Batch, raw: Features | None = None, *, raw_only: bool = False) -> Views:
+        """A batch after the steps. `raw` spares the raw view's pass, and `raw_only` those after it."""
+        return self.network.infer(to_source(batch.pixels), self.crops and not raw_only, batch.closeups(), raw)
 
 
 def features_key(network: Network, crops: bool, side: int) -> str:
@@ -91,18 +86,11 @@ class Extractor:
     def _features_store(self) -> FeatureStore:
         return self.store("tokens" if self.keep_tokens else "features", crops=self.steps.crops)
 
-    def views(self, batch: Batch, raw: Features | None = None) -> Views:
-        """A batch after all the steps."""
-        views = self.steps.begin(to_source(batch.pixels), raw)
-        views.closeups = batch.closeups()
-        self.steps.finish(views)
-        return views
-
     def raw_maps(self, photos: Sequence[Photo], title: str) -> Features:
         """The backbone's features of the raw views, maps included."""
 
         def step(batch: Batch) -> list[Tensor]:
-            raw = self.steps.begin(to_source(batch.pixels), None).raw
+            raw = self.steps(batch, raw_only=True).raw
             return [part.float() if part.numel() else part.new_empty(len(batch), 0) for part in raw]
 
         return Features(*self.collect(photos, step, title, self.store("maps", crops=False)))
@@ -113,7 +101,7 @@ class Extractor:
 
         def step(batch: Batch) -> list[Tensor]:
             known = raw and Features(*(part[[rows[id(item)] for item in batch.items]].to(self.device) for part in raw))
-            views = self.views(batch, known)
+            views = self.steps(batch, known)
             tokens = views.tokens if self.keep_tokens and views.tokens is not None else torch.empty(len(batch), 0)
             return [self.network.features(views), views.box(), *views.flags(), tokens]
 

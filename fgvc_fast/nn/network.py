@@ -133,9 +133,11 @@ class Network(nn.Module, ABC):
         """Move to a device, channels-last."""
         self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def infer(self, source: Tensor, crops: bool, closeups: Closeups | None = None) -> Views:
+    def infer(
+        self, source: Tensor, crops: bool, closeups: Closeups | None = None, raw: Features | None = None
+    ) -> Views:
         """The steps of a prediction: the raw view and, with `crops`, the object."""
-        views = self(source)
+        views = self(source, raw)
         views.closeups = closeups
         if crops:
             self.see_object(views, self.find_object(views))

@@ -16,7 +16,7 @@ def where_it_looks(model: Model, table: pd.DataFrame) -> list[Look]:
     extractor, network, crops = model.extractor, model.extractor.network, model.predictor.crops
 
     def step(batch: Batch) -> list[Tensor]:
-        views = extractor.views(batch)
+        views = extractor.steps(batch)
         if isinstance(network, ThreeBranch) and network.parts and crops:
             return [views.saliency(), views.box(), network.propose_parts(views)]
         return [views.saliency(), views.box(), torch.empty(len(batch), 0)]

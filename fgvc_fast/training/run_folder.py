@@ -81,7 +81,8 @@ class RunFolder:
 
     def __init__(self, folder: Path, overwrite: bool) -> None:
         self.folder, self.overwrite, self.checkpoint_file = folder, overwrite, folder / CHECKPOINT
-        self.has_model = bool(_model_files(folder))
+        files = _model_files(folder)  # beside a checkpoint, weights alone are what a kill left of a first save
+        self.has_model = settings_file(folder) in files or bool(files and not recover(self.checkpoint_file).exists())
         self.run: dict[str, Any] | None = None  # how its model came about
         try:
             self.run = self._read_run()

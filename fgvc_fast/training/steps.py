@@ -1,5 +1,7 @@
 """A Learner's callbacks as the steps of a pass, so that every stage sees what its predictions see."""
 
+import itertools
+
 import torch
 from fastai.callback.core import Callback, TrainEvalCallback
 from fastai.callback.fp16 import MixedPrecision
@@ -16,8 +18,10 @@ from fgvc_fast.callbacks.guard import FiniteLoss
 from fgvc_fast.callbacks.hold import HoldLocaliser
 from fgvc_fast.callbacks.mixup import MixUp
 from fgvc_fast.callbacks.schedule import KeepHistory
+from fgvc_fast.data.batches import Batch
 from fgvc_fast.features.extractor import Steps
 from fgvc_fast.nn.backbone import Features
+from fgvc_fast.nn.boxes import to_source
 from fgvc_fast.nn.localisers import AOLM, CAOLM
 from fgvc_fast.nn.network import Network, Views
 from fgvc_fast.recipes import Recipe
@@ -69,27 +73,26 @@ class LearnerSteps(Steps):
         ]
         self.custom = bool(self.foreign)
 
-    def begin(self, source: Tensor, raw: Features | None) -> Views:
-        learn = self.learn
+    def __call__(self, batch: Batch, raw: Features | None = None, *, raw_only: bool = False) -> Views:
+        """The events of a batch without labels, as in fastai's `predict`."""
+        learn, source = self.learn, to_source(batch.pixels)
+        callbacks = [] if raw_only and not self.custom else self.callbacks
         (inputs,) = learn.dls.valid.after_batch((TensorImage(source),))
         learn.training, learn.xb, learn.yb = False, (inputs.as_subclass(Tensor),), ()
-        for cb in self.callbacks:
-            cb("before_batch")
-        views, self._unchanged = self.network(learn.x, raw), learn.x.data_ptr() == source.data_ptr()
-        learn.xb = (None,)
-        return views
-
-    def finish(self, views: Views) -> None:
-        learn = self.learn
-        views.closeups = views.closeups if self._unchanged else None
-        learn.xb, learn.pred, learn.views = (views.source,), views, views
         try:
-            for cb in self.callbacks:
+            for cb in callbacks:
+                cb("before_batch")
+            learn.pred = learn.views = views = self.network(learn.x, raw)
+            views.closeups = batch.closeups() if learn.x.data_ptr() == source.data_ptr() else None
+            for cb in callbacks:
                 if cb.order > BranchLosses.order:
                     learn.pred = self.network.output(views)
                 cb("after_pred")
+            for event, cb in itertools.product(("after_loss", "after_batch"), callbacks):
+                cb(event)
         finally:
             learn.xb, learn.pred, learn.views = (None,), None, None
+        return views
 
 
 def changing_callbacks(learn: Learner) -> list[Callback]:

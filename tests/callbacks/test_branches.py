@@ -64,19 +64,19 @@ def test_every_trainable_parameter_gets_a_gradient(table, preset, backbone):
     assert trainable - reached == set() and any(name.startswith("backbone") for name in trainable)
 
 
-@pytest.mark.parametrize("module", ["sb_aspp", "attention"])
 @pytest.mark.parametrize(
     ("preset", "backbone"), [("best", "test_vit"), ("best", "test_resnet"), ("paper", "test_resnet")]
 )
-def test_the_localisers_weights_move_the_boxes(table, preset, backbone, module):
-    learn = tiny_learner(table, preset, backbone=backbone, size=192)
+def test_the_localisers_weights_move_the_boxes(table, preset, backbone):
+    learn = tiny_learner(table, preset, backbone=backbone, size=128)
     fit_readout(learn)
     network, source = learn.network.eval(), torch.cat([x for x, _ in learn.dls.train]).as_subclass(torch.Tensor)
-    changed = copy.deepcopy(network)
-    for weight in getattr(changed.localiser, module).parameters():
-        torch.nn.init.normal_(weight)
-    with torch.no_grad():
-        assert not torch.equal(network.infer(source, True).box(), changed.infer(source, True).box())
+    for module in ("sb_aspp", "attention"):
+        changed = copy.deepcopy(network)
+        for weight in getattr(changed.localiser, module).parameters():
+            torch.nn.init.normal_(weight)
+        with torch.no_grad():
+            assert not torch.equal(network.infer(source, True).box(), changed.infer(source, True).box())
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def test_rows_with_the_same_photo_are_augmented_apart(rows, tmp_path):
         rows.loc[row, "path"] = str(shutil.copy(rows.path[0], tmp_path / f"{row}.jpg"))
     photos = image_loaders(rows, size=64).train_ds
     copies = [row for row, photo in enumerate(photos.items) if photo.path.startswith(str(tmp_path))]
-    assert len({photos.pixels(row, 0).tobytes() for row in copies}) == 6
+    assert len({photos.view(row, 0).pixels.tobytes() for row in copies}) == 6
 
 
 def test_a_users_compose_reaches_training_and_not_validation(table):

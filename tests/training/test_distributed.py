@@ -1,6 +1,8 @@
 """Two CPU processes under torchrun."""
 
+import os
 import socket
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,7 +18,8 @@ def folder(table, tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    python(*launch.split(), Path(__file__).with_name("ddp_script.py"), table, cwd=folder)
+    tests = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])}
+    python(*launch.split(), Path(__file__).with_name("ddp_script.py"), table, cwd=folder, env=tests)
     return folder
 
 

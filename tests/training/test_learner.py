@@ -98,7 +98,7 @@ def test_interpretation(learn):
     top, rows, photos = found.top_losses(2, items=True)
     assert rows.tolist() == losses.topk(2).indices.tolist() and photos[0] == learn.dls.valid.items[rows[0]]
     found.plot_top_losses(2)
-    assert f"/{photos[0].label} / {top[0]:.2f}" in plt.gcf().axes[0].get_title()
+    assert f"/{photos[0].label} / {top[0].item():.2f}" in plt.gcf().axes[0].get_title()
 
 
 def test_the_learner_its_export_and_load_agree(learn, tmp_path):
@@ -107,8 +107,9 @@ def test_the_learner_its_export_and_load_agree(learn, tmp_path):
     paths, reloaded, expected = valid_paths(learn), load_learner(tmp_path / "birds.pkl"), learn.get_preds()[0]
     assert torch.equal(reloaded.get_preds(dl=reloaded.dls.test_dl(paths))[0], expected)
     assert reloaded.predict(paths[0])[0] == learn.dls.vocab[expected[0].argmax()]
-    tolerance = 0.05 if learn.compute.precision == "bf16" else 1e-4  # `load` computes in fp32 on a CPU
-    torch.testing.assert_close(loaded_probabilities(tmp_path / "run", paths), expected, atol=tolerance, rtol=0)
+    tolerance = 0.05 if learn.compute.precision == "bf16" else 1e-4
+    found = loaded_probabilities(tmp_path / "run", paths, precision=learn.compute.precision)
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
 
 
 def test_lr_find_leaves_no_trace(learn, tmp_path, monkeypatch):
@@ -235,4 +236,4 @@ def test_under_autocast_every_step_uses_the_current_weights(table):
             gaps.append(((learn.views.logits["raw"] - exact).norm() / exact.norm()).item())
 
     learn.fit(1, lr=0.1, cbs=OnEvent("before_backward", compare))
-    assert len(gaps) > 2 and max(gaps) < 0.02
+    assert len(gaps) > 2 and max(gaps) < 0.02 and not torch.is_autocast_enabled("cpu")

@@ -10,7 +10,7 @@ from helpers import OnEvent, differing, interrupt_at, tiny_learner, tiny_run, we
 def fp16(monkeypatch):
     """Lets `precision="fp16"` apply to a CPU."""
     monkeypatch.setattr(
-        "fgvc_fast.training.loop.half_type", lambda precision, *_: {"fp16": torch.float16}.get(precision)
+        "fgvc_fast.training.learner.half_type", lambda precision, *_: {"fp16": torch.float16}.get(precision)
     )
 
 
