@@ -26,7 +26,7 @@ def correct(source: Source, file: Path) -> Source:
     table, matcher = source.table, _Matcher(source, file)
     wanted: dict[str, tuple[int, str]] = {}
     problems = []
-    for row, cell, label in _filled_rows(file):
+    for row, cell, label in filled_rows(file):
         paths, lacking = matcher.match(cell)
         if lacking:
             problems.append(Problem(cell[:250], f"row {row} of {file.name} matches {lacking}, and is not applied"))
@@ -55,7 +55,7 @@ def correct(source: Source, file: Path) -> Source:
     )
 
 
-def _filled_rows(file: Path) -> list[tuple[int, str, str]]:
+def filled_rows(file: Path) -> list[tuple[int, str, str]]:
     """The number, path and correction of each row that has one."""
     try:
         cells = grid(rows_of(parse(file))).fillna("")

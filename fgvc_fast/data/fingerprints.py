@@ -46,7 +46,7 @@ def outlines(prints: np.ndarray) -> np.ndarray:
 
 def have_edges(prints: np.ndarray) -> np.ndarray:
     """False for a photo of one colour, and for the zeros that stand for an unknown fingerprint."""
-    return prints[:, _GREY].any(1)
+    return np.asarray(prints[:, _GREY].any(1))
 
 
 def on_plain_backgrounds(prints: np.ndarray) -> np.ndarray:

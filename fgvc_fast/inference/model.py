@@ -49,7 +49,8 @@ def load(run: str | Path, **options: Unpack[ComputeKeywords]) -> "Model":
         load("runs/birds").predict("new_photos/")
     """
     (compute,) = sort_options(options, ComputeOptions)
-    return Model(read(local_folder(run)), ComputeOptions(**compute))
+    folder = local_folder(run)
+    return Model(read(folder), ComputeOptions(**compute), folder)
 
 
 def _in_half(predictor: Predictor, half: torch.dtype) -> Predictor:
@@ -64,7 +65,8 @@ def _in_half(predictor: Predictor, half: torch.dtype) -> Predictor:
 class Model:
     """What `load` returns. `classes`, `recipe` and `history` describe it."""
 
-    def __init__(self, saved: Saved, compute: ComputeOptions) -> None:
+    def __init__(self, saved: Saved, compute: ComputeOptions, run_folder: Path | None = None) -> None:
+        self.run_folder = run_folder
         self.saved, self.classes, self.recipe, self.history = saved, saved.classes, saved.recipe, saved.history
         self.device, self.predictor = choose_device(compute.device), saved.predictor.eval().requires_grad_(False)
         network = self.predictor.to(self.device).network

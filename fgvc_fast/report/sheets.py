@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from fgvc_fast.data.corrections import _filled_rows
+from fgvc_fast.data.corrections import filled_rows
 from fgvc_fast.errors import InputError
 from fgvc_fast.files import expanded
 from fgvc_fast.inference.sheets import claim_sheet, write_sheet
@@ -40,7 +40,7 @@ def sheet_writer(
 def _refuse_filled_in(file: Path) -> None:
     filled = 0
     with suppress(InputError):  # it is no sheet
-        filled = len(_filled_rows(file)) if file.is_file() else 0
+        filled = len(filled_rows(file)) if file.is_file() else 0
     if filled:
         raise InputError(
             f"{file} holds {filled:,} correction{'s' * (filled != 1)}, and is never overwritten. "

@@ -49,7 +49,8 @@ def test_the_seed_alone_decides_the_weights(table, tmp_path):
     def weights(seed, global_seed):
         torch.manual_seed(global_seed)
         np.random.seed(global_seed)
-        return weights_of(tiny_run(table, tmp_path / f"{seed} {global_seed}", mixup=0.4, seed=seed, size=64))
+        out = tmp_path / f"{seed} {global_seed}"
+        return weights_of(tiny_run(table, out, mixup=0.4, seed=seed, size=64, find_by="saliency"))
 
     first = weights(1, 10)
     assert differing(first, weights(1, 11)) == [] and "classifier.weight" in differing(first, weights(2, 10))

@@ -24,7 +24,7 @@ def gradients_of(branch):
 
     def keep_one_branch(learn):
         learn.loss_grad = 0 * learn.loss_grad + learn.views.logits[branch].square().mean()
-        own = torch.autograd.grad(learn.loss_grad, list(weights.values()), retain_graph=True)
+        own = torch.autograd.grad(learn.loss_grad.as_subclass(torch.Tensor), list(weights.values()), retain_graph=True)
         seen["own"] = dict(zip(weights, own, strict=True))
 
     def stop(_learn):
