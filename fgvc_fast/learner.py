@@ -15,7 +15,7 @@ from fastcore.foundation import L
 from fgvc_fast.data.augment import Compose, check_augmentation
 from fgvc_fast.data.foreign import read_loaders
 from fgvc_fast.data.loaders import PhotoLoaders
-from fgvc_fast.data.prepare import Photos, prepare, prepare_table
+from fgvc_fast.data.prepare import Photos, prepare
 from fgvc_fast.data.sources import Data, read_source
 from fgvc_fast.errors import InputError
 from fgvc_fast.files import claim_folder
@@ -106,7 +106,7 @@ def _own_loaders(dls: DataLoaders, device: str | None) -> PhotoLoaders:
     source, classes, skipped = read_loaders(dls)
     if skipped:
         say(f"Not applied: {', '.join(skipped)}. The recipe sizes and augments the photos; see size= and augment=.")
-    photos = prepare_table(source)
+    photos = prepare(source)
     own = _loaders(replace(photos, classes=classes), None, join(device or str(dls.device or "cpu")), Recipe())
     own.batch_size = dls.train.bs
     return own
@@ -277,7 +277,7 @@ def fine_tune(
                 device, _asked(changes, start, own, augment), _training_rows(source.table), run.minutes
             )
         recipe, fitted = make_recipe(base, **changes), earlier.fitted if earlier else None
-        photos = prepare_table(source, DataOptions(**reading), size=recipe.size, seed=recipe.seed, fitted=fitted)
+        photos = prepare(source, DataOptions(**reading), size=recipe.size, seed=recipe.seed, fitted=fitted)
         learn = _build(_loaders(photos, augment, device, recipe), base, changes, start, earlier, compute, own)
         learn.suited = suited
         if not run.out and learn.extractor().steps.custom:

@@ -18,7 +18,7 @@ from fgvc_fast.errors import InputError
 from fgvc_fast.options import DataOptions
 from fgvc_fast.progress import say
 
-__all__ = ["Photos", "Problem", "at_side", "prepare", "prepare_table", "with_fitted"]
+__all__ = ["Photos", "Problem", "at_side", "prepare", "with_fitted"]
 
 VALID_SHARE = 0.2
 VALID_SHARE_BESIDE_TEST = 0.1
@@ -62,7 +62,7 @@ class Photos:
 
 
 def prepare(
-    data: Data,
+    data: Data | Source,
     options: DataOptions = DataOptions(),  # noqa: B008 (frozen)
     *,
     size: int = 336,
@@ -80,32 +80,7 @@ def prepare(
     `classes` are the labels found there. `fitted` are the photos of a run that this one starts from: they stay out
     of validation, which may then be empty, and one class is enough.
     """
-    return prepare_table(
-        read_source(data, options),
-        options,
-        size=size,
-        side=side,
-        seed=seed,
-        make_split=make_split,
-        strict=strict,
-        splits=splits,
-        fitted=fitted,
-    )
-
-
-def prepare_table(
-    source: Source,
-    options: DataOptions = DataOptions(),  # noqa: B008 (frozen)
-    *,
-    size: int = 336,
-    side: int | None = None,
-    seed: int = 0,
-    make_split: bool = True,
-    strict: bool = True,
-    splits: tuple[str, ...] | None = None,
-    fitted: Seen | None = None,
-) -> Photos:
-    """`prepare` for a source that has been read, or built with `rows.make_table`."""
+    source = data if isinstance(data, Source) else read_source(data, options)
     for note in source.notes:
         say(note)
     photos = Photos(

@@ -64,7 +64,7 @@ def _turns(members: dict[int, Counter[str]], barred: set[int], seed: int) -> dic
     for unit, counts in members.items():
         label, count = counts.most_common(1)[0]
         strata.setdefault(label if 2 * count > counts.total() else "", []).append(unit)
-    turns: dict = {}
+    turns: dict[int, float] = {}
     for label, units in strata.items():
         rounding = hashed(seed, label) / 2**63  # classes too small for a whole photo take turns
         free = sorted(set(units) - barred, key=lambda unit: hashed(seed, unit))

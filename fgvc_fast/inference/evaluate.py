@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 from fgvc_fast.data.photo import as_photos
-from fgvc_fast.data.prepare import Photos, prepare_table
+from fgvc_fast.data.prepare import Photos, prepare
 from fgvc_fast.data.rows import BOX
 from fgvc_fast.data.sources import Data, Source, read_source
 from fgvc_fast.errors import InputError
@@ -27,7 +27,7 @@ FOUND_BOX = [f"found_{corner}" for corner in BOX]
 def held_out_photos(source: Source, *models: Model) -> tuple[pd.DataFrame, int]:
     """The test rows of a source, else its valid rows, else all, less those that made a model; and their number."""
     side = models[0].saved.source_side
-    return unseen_photos(prepare_table(source, side=side, make_split=False, splits=SCORED_SPLITS), *models)
+    return unseen_photos(prepare(source, side=side, make_split=False, splits=SCORED_SPLITS), *models)
 
 
 def unseen_photos(photos: Photos, *models: Model) -> tuple[pd.DataFrame, int]:

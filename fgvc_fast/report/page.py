@@ -12,7 +12,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from fgvc_fast.data.copies import Seen
-from fgvc_fast.data.prepare import Photos, prepare_table
+from fgvc_fast.data.prepare import Photos, prepare
 from fgvc_fast.data.rows import BOX
 from fgvc_fast.data.sources import Data, Source, read_source
 from fgvc_fast.drawing import pictures
@@ -67,9 +67,7 @@ def _render(template: str, **values: Any) -> str:
 def _verified(source: Source, model: Model) -> tuple[Photos, pd.DataFrame, int]:
     """All of a source's photos with their problems, then the rows that `evaluate` scores and how many it leaves out."""
     splits = None if source.table.split.isin(["train", ""]).any() else ()  # then no class lacks training photos
-    photos = prepare_table(
-        source, side=model.saved.source_side, make_split=False, strict=False, splits=splits, fitted=Seen()
-    )
+    photos = prepare(source, side=model.saved.source_side, make_split=False, strict=False, splits=splits, fitted=Seen())
     given = set(source.table.split[source.table.label != ""])
     split = "test" if "test" in given else "valid" if "valid" in given else None
     rows = photos.table[photos.table.split == split] if split else photos.table

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fgvc_fast.data.photo import as_photos
-from fgvc_fast.data.prepare import prepare_table
+from fgvc_fast.data.prepare import prepare
 from fgvc_fast.data.sources import Data, read_source
 from fgvc_fast.errors import InputError
 from fgvc_fast.features.extractor import Extractor
@@ -81,7 +81,7 @@ def review(
         source.table = source.table[source.table.split != "test"]
         if source.table.empty:
             raise InputError(f"Every photo of {source.name} is in the test split, whose labels no model should mend.")
-        table = prepare_table(source, side=model.saved.source_side, make_split=False, splits=()).table
+        table = prepare(source, side=model.saved.source_side, make_split=False, splits=()).table
         if not (untuned := untuned_extractor(model)):
             say("The pretrained weights are not at hand, and the tuned ones may have memorised wrong labels.")
         ranked = rank_labels(model, untuned or model.fitting_extractor, table)

@@ -50,7 +50,7 @@ def _learner(
     if len(branches) > 1 and any(photo.has_box for photo in dls.valid.items):
         metrics.append(PCP())
     dls.follow(recipe)
-    learn = FgvcLearner(
+    return FgvcLearner(
         dls,
         network,
         recipe,
@@ -60,7 +60,6 @@ def _learner(
         loss_func=own.loss_func,
         opt_func=own.opt_func,
     )
-    return learn
 
 
 def new_learner(
@@ -82,13 +81,8 @@ def new_learner(
         photos = with_fitted(photos, earlier.fitted)
         if not options.replace_classes:
             classes = sorted({*classes, *earlier.classes})
-            photos = replace(
-                photos,
-                ranks={
-                    rank: earlier.ranks.get(rank, {}) | photos.ranks.get(rank, {})
-                    for rank in photos.ranks or earlier.ranks
-                },
-            )
+            old, new = earlier.ranks, photos.ranks
+            photos = replace(photos, ranks={rank: old.get(rank, {}) | new.get(rank, {}) for rank in new or old})
         folder = Path(options.start or "").expanduser().resolve()
         start = start_from(folder, earlier, photos.table, classes, options.replace_classes)
         if not start.complete and recipe.size == earlier.recipe.size:
@@ -111,12 +105,8 @@ def new_learner(
 
     learn = _learner(dls, network, recipe, compute, own)
     if earlier:
-        learn.start, learn.fitted, learn.calibrated, learn.tuned = (
-            start,
-            earlier.fitted,
-            earlier.calibrated,
-            earlier.tuned,
-        )
+        learn.start = start
+        learn.fitted, learn.calibrated, learn.tuned = earlier.fitted, earlier.calibrated, earlier.tuned
     stages.fit_steps_to(learn, choice)
     learn.freeze_to(recipe.frozen_groups)
     return learn

@@ -24,7 +24,6 @@ class Start:
     features_key: str  # names the network for which the bank holds
     absent: list[str]  # classes that the new data has no training photo of
     complete: bool  # whether the new data stands in for the earlier run's, or is to replace it
-    tuned: bool
 
     def usable_bank(self, network: Network, crops: bool, side: int) -> Bank | None:
         """The bank, as long as the network gives the features that it holds."""
@@ -58,7 +57,7 @@ def start_from(folder: Path, saved: Saved, table: pd.DataFrame, classes: list[st
     covered = len(saved.fitted.digests & set(train.digest)) >= ENOUGH * len(saved.fitted)
     bank = None if replace_classes or not saved.bank else saved.bank.renamed(saved.classes, classes)
     key = features_key(saved.predictor.network, saved.predictor.crops, saved.source_side)
-    return Start(folder, bank, key, absent, replace_classes or (covered and not absent), saved.tuned)
+    return Start(folder, bank, key, absent, replace_classes or (covered and not absent))
 
 
 @torch.no_grad()

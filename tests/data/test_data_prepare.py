@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 from fgvc_fast.data.copies import Seen
 from fgvc_fast.data.images import content_digest, read_view
-from fgvc_fast.data.prepare import Problem, at_side, prepare, prepare_table, with_fitted
+from fgvc_fast.data.prepare import Problem, at_side, prepare, with_fitted
 from fgvc_fast.data.rows import make_table
 from fgvc_fast.data.sources import Source
 from fgvc_fast.errors import InputError
@@ -149,11 +149,11 @@ def test_what_the_reader_found_is_passed_on_and_a_refusal_fits_a_screen(capsys):
     photos({"a": 2, "b": 2})
     table = prepare("d").table
     extras = {"problems": [Problem("x", "odd")], "notes": ["grouped"], "ranks": {"genus": {}}, "files": [Path("t.csv")]}
-    result = prepare_table(Source("s", None, make_table(table.path, table.label), **extras))
+    result = prepare(Source("s", None, make_table(table.path, table.label), **extras))
     assert [result.problems, result.ranks, result.files] == [extras[name] for name in ("problems", "ranks", "files")]
     assert capsys.readouterr().err == "grouped\n" and result.table.equals(table)
     with pytest.raises(InputError, match="40 of 40 photos") as error:
-        prepare_table(Source("s", None, make_table([f"{i}" * 50_000 for i in range(40)], "ab" * 20)))
+        prepare(Source("s", None, make_table([f"{i}" * 50_000 for i in range(40)], "ab" * 20)))
     assert len(str(error.value)) < 1500
 
 
