@@ -131,6 +131,12 @@ def test_show_doc_lists_the_arguments_and_sets_the_example_as_code():
     assert shown.endswith('```python\nfound = count("photos/")\n\nprint(found)\n```')
 
 
+def test_show_doc_only_names_a_group_of_options_and_what_a_function_lacks_of_it():
+    shown = show_doc(fgvc_fast.evaluate).data.partition("**Args**")[2]
+    assert re.findall(r"(?m)^- `(\w+)`", shown) == ["run", "data"]
+    assert "- the options of `DataOptions` (except `ranks` and `valid_pct`), `ComputeOptions`\n" in shown
+
+
 def test_a_page_honours_the_directives_and_runs_only_the_reference(tmp_path):
     sources = [
         "#| hide\nfrom fgvc_fast import load\nfrom fgvc_fast.manual import show_doc\n1 / 0",
@@ -184,6 +190,11 @@ def test_the_site_builds_with_search_and_sound_links(tmp_path):
     assert not re.findall(r"#\| ?\w+|@param|show_doc\(", "".join(html.text for html in pages.values()))
 
 
+def test_the_readme_links_to_every_notebook_and_to_nothing_that_is_missing():
+    targets = {ROOT / target for target in re.findall(r"\]\(([^):#]+)\)", (ROOT / "README.md").read_text("utf-8"))}
+    assert targets >= set(NOTEBOOKS) and [target for target in targets if not target.exists()] == []
+
+
 def readme_blocks(language):
     text = (ROOT / "README.md").read_text(encoding="utf-8")
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
@@ -193,7 +204,7 @@ def readme_blocks(language):
 def users_folder(tmp_path, monkeypatch):
     """The working folder that the README assumes: photos/, labels.csv and new_photos/, with very few photos.
 
-    The fast preset keeps its pretrained backbone, which is downloaded unless it is cached, and gets small views.
+    The CPU's preset keeps its pretrained backbone, which is downloaded unless it is cached, and gets small views.
     """
     table = fgvc_fast.make_demo_data(tmp_path / "drawn", train=4, test=1, side=112)
     shutil.move(table.parent / "photos/train", tmp_path / "photos")
@@ -203,7 +214,7 @@ def users_folder(tmp_path, monkeypatch):
         tmp_path / "labels.csv", index=False
     )
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(fgvc_fast.PRESETS, "fast", replace(fgvc_fast.PRESETS["fast"], size=112))
+    monkeypatch.setitem(fgvc_fast.PRESETS, "cpu", replace(fgvc_fast.PRESETS["cpu"], size=84, raw_size=84))
 
 
 @pytest.mark.filterwarnings("ignore:FigureCanvasAgg is non-interactive")

@@ -65,7 +65,9 @@ def _draw_balloon(rng: np.random.Generator) -> Image.Image:
     return balloon.crop(balloon.getbbox())
 
 
-def _draw_photo(rng: np.random.Generator, side: int, badge: tuple[int, int, int], small: bool) -> tuple[bytes, list]:
+def _draw_photo(
+    rng: np.random.Generator, side: int, badge: tuple[int, int, int], small: bool, large_badge: bool
+) -> tuple[bytes, list]:
     """A JPEG, and the bird's box in it."""
 
     def place(thing: Image.Image, least: float, most: float) -> list[int]:
@@ -73,7 +75,7 @@ def _draw_photo(rng: np.random.Generator, side: int, badge: tuple[int, int, int]
         x, y = (int(rng.integers(0, side - length + 1)) for length in thing.size)
         return [x, y, x + thing.width, y + thing.height]
 
-    photo, bird = draw_background(rng, side), _draw_bird(rng, badge, 60 if small else 24)
+    photo, bird = draw_background(rng, side), _draw_bird(rng, badge, 60 if small else 44 if large_badge else 24)
     box = place(bird, 0.2, 0.26) if small else place(bird, 0.35, 0.6)
     if small:  # in the other half of the photo
         y = place(balloon := _draw_balloon(rng), 0.5, 0.6)[1]
@@ -92,6 +94,7 @@ def make_demo_data(
     side: int = 224,
     seed: int = 0,
     small_objects: bool = False,
+    large_badges: bool = False,
     overwrite: bool = False,
 ) -> Path:
     """Draw photos of four kinds of bird that differ only in a badge on the wing, and return their label table.
@@ -105,6 +108,7 @@ def make_demo_data(
         side: of each photo, in pixels
         seed: another seed draws other photos
         small_objects: draw the bird small, beside a balloon that is larger and louder
+        large_badges: draw the badge large, so that few photos and small views can learn it; a small bird's always is
         overwrite: replace other files that have these names
 
     Example:
@@ -116,7 +120,7 @@ def make_demo_data(
             for index in range(count):
                 rng = np.random.default_rng([seed, number, split == "test", index])
                 path = f"photos/{split}/{label}/{label}_{split}_{index:03}.jpg"
-                photos[folder / path], box = _draw_photo(rng, side, badge, small_objects)
+                photos[folder / path], box = _draw_photo(rng, side, badge, small_objects, large_badges)
                 rows.append((path, label, split, *box))
     text = pd.DataFrame(rows, columns=["path", "label", "split", "x0", "y0", "x1", "y1"]).to_csv(index=False).encode()
     with claim(

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 from matplotlib import pyplot
 from matplotlib.axes import Axes
@@ -19,8 +20,8 @@ from fgvc_fast import cli
 from fgvc_fast.errors import InputError
 
 # Settings that a CPU gets through in seconds. TINY is untrained, and serves only to show the machinery.
-SMALL = {"preset": "fast", "size": 112, "epochs": 0, "precision": "fp32"}
-TINY = {"backbone": "test_resnet", "pretrained": False, "size": 96, "batch_size": 8, "precision": "fp32"}
+SMALL = dict(preset="fast", find_by="labels", raw_size=140, size=84, parts=0, epochs=0, precision="fp32")
+TINY = dict(backbone="test_resnet", pretrained=False, size=96, batch_size=8, precision="fp32")
 
 _HOME, _SCRATCH = Path.cwd(), tempfile.TemporaryDirectory()
 
@@ -32,11 +33,12 @@ def begin(data: str | Path | None, **demo: Any) -> str | Path:
     """
     pyplot.switch_backend("inline")
     set_matplotlib_formats("jpeg", pil_kwargs={"quality": 85})
+    pd.set_option("display.max_colwidth", None, "display.precision", 3)
     torch.manual_seed(0)
     if not data:
         os.chdir(_SCRATCH.name)
         os.environ["FGVC_CACHE"] = str(Path("cache").resolve())
-        return fgvc_fast.make_demo_data("birds", **demo)
+        return fgvc_fast.make_demo_data("birds", **{"large_badges": True} | demo)
     path, folder = _HOME / Path(str(data).strip()).expanduser(), _HOME / "runs" / "manual"
     folder.mkdir(parents=True, exist_ok=True)
     os.chdir(folder)
@@ -55,7 +57,7 @@ def refused(pattern: str) -> Iterator[None]:
         yield
     except InputError as error:
         assert re.search(pattern, str(error)), error
-        print(f"InputError: {error}".replace(f"{Path.cwd()}{os.sep}", ""))
+        print(f"InputError: {error}")
     else:
         raise AssertionError("nothing was refused")
 

@@ -4,13 +4,14 @@ import argparse
 import inspect
 import re
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import Field, fields, is_dataclass
 
 from IPython.display import Markdown
 from nbdev import showdoc
 
 from fgvc_fast import cli, options
+from fgvc_fast.options.fields import about
 from fgvc_fast.recipes import Recipe
 
 (COMMANDS,) = (
@@ -25,11 +26,27 @@ GROUPS = {
 }
 
 
+def _shared(group: type, taken: Collection[str]) -> str:
+    """A group's name, and those of its options that are not `taken`."""
+    lacking = [f"`{spec.name}`" for spec in fields(group) if spec.name not in taken]
+    return f"`{group.__name__}`" + (f" (except {' and '.join(lacking)})" if lacking else "")
+
+
+def _arguments(text: str) -> str:
+    """The Args of a docstring as a list, in which the options of a group are only named."""
+    listed, shared = dict(re.findall(r"(?m)^(\S[^:\n]*):(.*(?:\n .*)*)", text)), []
+    for group in sorted(GROUPS.values(), key=lambda group: -len(fields(group))):
+        same = [spec.name for spec in fields(group) if listed.get(spec.name, "").split() == about(spec).split()]
+        if 2 * len(same) > len(fields(group)):
+            shared.append(_shared(group, listed))
+            listed = {name: meaning for name, meaning in listed.items() if name not in same}
+    lines = [f"- `{name}`:{meaning}" for name, meaning in listed.items()]
+    return "\n".join(lines + ([f"- the options of {', '.join(shared)}"] if shared else []))
+
+
 def _section(match: re.Match[str]) -> str:
     title, body = match[1], textwrap.dedent(match[2]).strip()
-    if title == "Args":
-        return "**Args**\n\n" + re.sub(r"(?m)^(\S[^:\n]*):", r"- `\1`:", body)
-    return f"**Example**\n\n```python\n{body}\n```"
+    return f"**Args**\n\n{_arguments(body)}" if title == "Args" else f"**Example**\n\n```python\n{body}\n```"
 
 
 def show_doc(thing: Callable) -> Markdown:
@@ -63,7 +80,7 @@ def show_command(name: str) -> Markdown:
     lines, shared = [f"---\n\n### fgvc {name}\n\n*{parser.description}*\n"], []
     for section in parser._action_groups:
         if section.title in GROUPS:
-            shared.append(f"`{GROUPS[section.title].__name__}`")
+            shared.append(_shared(GROUPS[section.title], [action.dest for action in section._group_actions]))
             continue
         for action in section._group_actions:
             if action.dest != "help":
@@ -75,4 +92,4 @@ def show_command(name: str) -> Markdown:
 
 def show_source(thing: Callable) -> Markdown:
     """A short class or function in full."""
-    return Markdown(f"---\n\n### {thing.__name__}\n\n```python\n{inspect.getsource(thing)}```")
+    return Markdown(f"```python\n{inspect.getsource(thing)}```")

@@ -1,4 +1,7 @@
-"""The attention part proposal module (MMAL-Net; CAOLM paper, section 4.1)."""
+"""The attention part proposal module, from MMAL-Net.
+
+Zhang, Wang, Wu and Huang (2023), doi:10.3233/AIC-220187, section 4.1.
+"""
 
 import torch
 import torch.nn.functional as F
