@@ -15,4 +15,11 @@ format:
     grid:
       body-width: 1100px  # a line of code is up to 120 characters
     code-overflow: wrap
+    include-in-header:
+      text: |
+        <style>
+        pre { font-size: .78em }
+        .cell-output pre code { white-space: pre-wrap }
+        .blockquote { color: inherit }
+        </style>
     html-math-method: mathml  # needs no script from elsewhere

@@ -137,6 +137,11 @@ def test_show_doc_only_names_a_group_of_options_and_what_a_function_lacks_of_it(
     assert "- the options of `DataOptions` (except `ranks` and `valid_pct`), `ComputeOptions`\n" in shown
 
 
+def test_show_doc_names_a_type_without_its_module():
+    shown = show_doc(fgvc_fast.Model.predict).data
+    assert shown.startswith("---\n\n### Model.predict\n") and re.search(r"-> ?DataFrame", shown)
+
+
 def test_a_page_honours_the_directives_and_runs_only_the_reference(tmp_path):
     sources = [
         "#| hide\nfrom fgvc_fast import load\nfrom fgvc_fast.manual import show_doc\n1 / 0",

@@ -20,8 +20,9 @@ from fgvc_fast import cli
 from fgvc_fast.errors import InputError
 
 # Settings that a CPU gets through in seconds. TINY is untrained, and serves only to show the machinery.
-SMALL = dict(preset="fast", find_by="labels", raw_size=140, size=84, parts=0, epochs=0, precision="fp32")
-TINY = dict(backbone="test_resnet", pretrained=False, size=96, batch_size=8, precision="fp32")
+SMALL = {"preset": "fast", "size": 112, "epochs": 0, "precision": "fp32"}
+BIRDS = SMALL | {"find_by": "labels", "raw_size": 140, "size": 84, "parts": 0}  # enough to learn the generated ones
+TINY = {"backbone": "test_resnet", "pretrained": False, "size": 96, "batch_size": 8, "precision": "fp32"}
 
 _HOME, _SCRATCH = Path.cwd(), tempfile.TemporaryDirectory()
 

@@ -50,10 +50,12 @@ def _section(match: re.Match[str]) -> str:
 
 
 def show_doc(thing: Callable) -> Markdown:
-    """nbdev's `show_doc`, with the docstring's Args as a list and its Example as code."""
+    """nbdev's `show_doc`, with short names for the types, the docstring's Args as a list and its Example as code."""
     shown = showdoc.show_doc(thing)
     shown.docs = re.sub(r"(?m)^(Args|Example):((?:\n+ .*)+)", _section, inspect.getdoc(thing) or "")
-    return Markdown(shown._repr_markdown_())
+    signature, end, rest = shown._repr_markdown_().partition("\n```\n")
+    modules, keywords = r"(?<![\w.])(?:[a-z_]+\.)+(?=[A-Z])", r"(?<=\*\*options):.*"
+    return Markdown(re.sub(f"{modules}|{keywords}", "", signature) + end + rest)
 
 
 def show_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> Markdown:
