@@ -271,11 +271,12 @@ def fine_tune(
     device, earlier, source = join(compute.device), _earlier(start), read_source(data, DataOptions(**reading))
     folder, inputs = choose_folder(run.out, source), [*source.files, start.weights]
     with claim_folder(folder, inputs=inputs) if is_first_process() else nullcontext():
-        suited = None
+        found, suited = RunFolder(folder, run.overwrite), None
         if not (base := preset or (earlier and earlier.recipe)):
-            base = suited = RunFolder(folder, run.overwrite).suited_recipe() or suit(
+            base = suited = found.suited_recipe() or suit(
                 device, _asked(changes, start, own, augment), _training_rows(source.table), run.minutes
             )
+        base = replace(make_recipe(base), **found.later_fields())
         recipe, fitted = make_recipe(base, **changes), earlier.fitted if earlier else None
         photos = prepare(source, DataOptions(**reading), size=recipe.size, seed=recipe.seed, fitted=fitted)
         learn = _build(_loaders(photos, augment, device, recipe), base, changes, start, earlier, compute, own)

@@ -162,7 +162,7 @@ def _tune_on_tokens(learn: "FgvcLearner", extractor: Extractor, call: Call) -> O
             return Outcome(plain, stop)
         after = mistakes_after_refit(tokens.finish_tokens(plain, stored), tokens.finish_tokens(plain, held_out))
         refitted, fate = after < before, "kept" if after < before else "dropped"
-        say(f"Tuning is {fate}: {after} mistakes on {len(labels)} validation photos, and {before} without it.")
+        say(f"Tuning is {fate}: of {len(labels)} validation photos it gets {after} wrong, the frozen model {before}.")
     else:
         say(f"No tuning: {'--minutes leaves no time for it' if before else 'validation shows no mistake to mend'}.")
     if not refitted:

@@ -4,6 +4,7 @@ import hashlib
 import os
 import pickle
 from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -126,6 +127,11 @@ class RunFolder:
             return None
         return PRESETS["best"] if "suited" not in identity else identity["suited"] and Recipe(**identity["suited"])
 
+    def later_fields(self) -> dict[str, Any]:
+        """The recipe fields that are newer than the run here, at the values that it had in effect."""
+        identity = self.earlier_identity()
+        return {name: value for name, value in asdict(Recipe()).items() if identity and name not in identity}
+
     def is_finished(self, identity: dict[str, Any]) -> bool:
         """Whether this very call has already ended here."""
         ended = self.run and self.run["finished"] and not self.overwrite
@@ -166,7 +172,7 @@ def differences(earlier: dict[str, Any], now: dict[str, Any], resuming: bool = F
     ignored = {"suited", *(["callbacks"] if resuming else [])}
     changes = [
         _NAMES.get(name) or f"{name if name == 'processes' else flag(name)} (was {was}, is now {now.get(name)})"
-        for name, was in earlier.items()
+        for name, was in (asdict(Recipe()) | earlier).items()
         if name not in ignored and now.get(name) != was
     ]
     return list(dict.fromkeys(changes))

@@ -20,6 +20,7 @@ from sklearn.metrics import roc_auc_score
 
 from fgvc_fast.heads.discriminant import fit_classifier, out_of_fold
 from fgvc_fast.heads.picks import pick_next
+from fgvc_fast.heads.ranks import lowest_sure_taxon
 from fgvc_fast.heads.selection import fit_raw_weight
 from fgvc_fast.heads.suspects import rank_suspects
 from fgvc_fast.heads.unknown import Unknown
@@ -109,6 +110,18 @@ def relatives(features, labels, split, unrelated=None):
     """On CUB: eight close species are known, and four of their relatives new."""
     known, new = (torch.tensor(numbers) - 1 for numbers in CUB_RELATIVES)
     return open_set(*halves(features, labels, split), known, new, unrelated)
+
+
+def ranks(features, labels, split):
+    """On CUB, with a name's last word for its genus: how often each rank answers, and how often it is right."""
+    x, y, test_x, test_y = halves(features, labels, split)
+    genera = np.unique([name.split("_")[-1].split(".")[-1] for name in np.unique(labels)], return_inverse=True)[1]
+    parents = [torch.arange(len(genera)), torch.as_tensor(genera)]
+    (rank, taxon), figures = lowest_sure_taxon(chances(x, y, test_x), parents), {}
+    for place, name in enumerate(("label", "genus")):
+        rows = rank == place
+        figures |= {f"{name}_share": mean(rows), f"{name}_right": mean((taxon == parents[place][test_y])[rows])}
+    return figures
 
 
 def few_photos(features, labels, split, draws=20):
@@ -217,13 +230,13 @@ def show(name, figures):
 
 
 def main():
-    trials = {f.__name__: f for f in (classifier, rare, unknown, relatives, few_photos, suspects, picks)}
+    trials = {f.__name__: f for f in (classifier, rare, unknown, relatives, ranks, few_photos, suspects, picks)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", nargs="?")
     parser.add_argument("--features")
     parser.add_argument("--unrelated", help="photos of something else; with --features, their .npz file")
     parser.add_argument(
-        "--only", nargs="+", choices=[*trials, "speed"], default=[t for t in trials if t != "relatives"]
+        "--only", nargs="+", choices=[*trials, "speed"], default=[t for t in trials if t not in ("relatives", "ranks")]
     )
     args = parser.parse_args()
     if args.only == ["speed"]:

@@ -1,5 +1,6 @@
 """Harder versions of a data set. Each function takes and gives a table of path, label, split and box."""
 
+import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,6 +9,7 @@ import cv2
 import numpy as np
 import pandas as pd
 from filelock import FileLock
+from PIL import Image
 
 from fgvc_fast.data.prepare import prepare
 from fgvc_fast.data.rows import BOX
@@ -107,6 +109,26 @@ def mosaic(table, share, clutter, width=4000, height=3000, tiles=4):
         return scene, (x, y, x + piece.shape[1], y + piece.shape[0])
 
     return _redrawn(table, f"mosaic_{share}", draw)
+
+
+def unsplit(table):
+    """All the photos, with no split given."""
+    return table[["path", "label"]]
+
+
+def with_copies(table):
+    """Each photo, and beside it a half-size copy, a cropped one and the next frame of a burst."""
+    sys.path.append(str(Path(__file__).parents[1]))
+    from copy_makers import COPIES
+
+    kinds = [COPIES[name] for name in ("half size", "cropped 5%", "burst")]
+    copies = pd.concat([table] * len(kinds), ignore_index=True)
+
+    def draw(row):
+        copy = kinds[row.Index // len(table)](Image.open(row.path).convert("RGB"), np.random.default_rng(row.Index))
+        return np.asarray(copy)[..., ::-1], [np.nan] * 4
+
+    return pd.concat([table, _redrawn(copies, "copies", draw)], ignore_index=True)[["path", "label"]]
 
 
 def hinted(table):

@@ -6,6 +6,7 @@ answers that the commit gave. The networks' random weights repeat, so that they 
 
 import json
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -15,7 +16,7 @@ from fastai.learner import load_learner
 from helpers import OnEvent, valid_paths
 from safetensors.torch import load_file, save_file
 
-from fgvc_fast import InputError, evaluate, fine_tune, load
+from fgvc_fast import PRESETS, InputError, evaluate, fine_tune, load
 
 pytestmark = pytest.mark.filterwarnings("ignore:load_learner")
 TABLE = "birds/labels.csv"
@@ -93,3 +94,10 @@ def test_start_takes_it_but_will_not_forget_its_classes(old):
     )
     with pytest.raises(InputError, match="no photo of 3 of its classes.*keeps no features.*earlier photos too"):
         fine_tune(pd.read_csv(TABLE).query("label == 'sky'"), root="birds", start="vit", out="fewer", device="cpu")
+
+
+def test_a_repeated_call_keeps_what_its_preset_meant_then(old, monkeypatch):
+    monkeypatch.setitem(PRESETS, "paper", replace(PRESETS["paper"], freeze_epochs=2))
+    assert_same_answers(fine_tune(TABLE, out="paper", **old["paper"]["call"]), old["paper"]["answers"])
+    with pytest.raises(InputError, match=r"differs in --freeze-epochs \(was 0, is now 1\)"):
+        fine_tune(TABLE, out="paper", freeze_epochs=1, **old["paper"]["call"])
