@@ -11,9 +11,8 @@ from fgvc_fast.heads.moments import Moments
 
 FLAGGED_SHARE = 0.05
 RUNNER_UP_WEIGHT = 0.25
-SHRINKAGE = 1.0
+SHRINKAGE = 10.0  # only the strongest directions within a class are evened out; more blurs close relatives
 NEIGHBOURS, PER_CLASS = 4096, 128  # the most that are kept, though every class has one
-AXES, AXIS_WEIGHT = 64, 3.0  # a squared distance counts this much again along the axes that tell classes apart
 PRIOR_PHOTOS = 10  # how many held-out photos the scores of a memorised training set count as
 SAMPLE = 4000  # photos scored to set the threshold
 _NOTHING = -1e9
@@ -29,17 +28,15 @@ class Unknown(nn.Module):
     """
 
     whitening: Tensor
-    axes: Tensor
     origin: Tensor
-    neighbours: Tensor  # classes, photos, D + axes
+    neighbours: Tensor  # classes, photos, D
     threshold: Tensor
 
     def __init__(self, num_features: int) -> None:
         super().__init__()
         self.register_buffer("whitening", torch.eye(num_features))
-        self.register_buffer("axes", torch.zeros(num_features, 1))
-        self.register_buffer("origin", torch.zeros(num_features + 1))
-        self.register_buffer("neighbours", torch.zeros(1, 1, num_features + 1))
+        self.register_buffer("origin", torch.zeros(num_features))
+        self.register_buffer("neighbours", torch.zeros(1, 1, num_features))
         self.register_buffer("threshold", torch.tensor(_NOTHING))
         self.register_load_state_dict_pre_hook(_adopt_shapes)
 
@@ -75,27 +72,19 @@ class Unknown(nn.Module):
         self.whitening = torch.linalg.inv(moments.factor(SHRINKAGE)).T.contiguous()
         self.whitening /= self.whitening.diagonal().mean()
         means = F.normalize((moments.means[moments.seen] + moments.centre) @ self.whitening)
-        axes = torch.linalg.svd((means - means.mean(0)).cpu(), full_matrices=False).Vh[
-            : min(AXES, max(1, len(means) - 1))
-        ]
-        weight = AXIS_WEIGHT * min(1, max(0, len(means) - 2) / 10)  # on a few axes, anything lands near by chance
-        self.axes = (axes.T * weight**0.5).to(means).contiguous()
 
         counts, room = moments.counts[moments.seen, None], min(PER_CLASS, max(1, NEIGHBOURS // len(means)))
         slots = torch.arange(min(room, int(counts.max())), device=counts.device)
         kept = rows[counts.cumsum(0) - counts + slots * counts // len(slots)]
         own_share = 0.75 * min(1, (room - 1) / 16)  # the fewer photos stand for a class, the nearer to its mean
-        points = self._place(means[:, None].lerp(F.normalize(directions[kept] @ self.whitening, dim=2), own_share))
+        own = F.normalize(directions[kept] @ self.whitening, dim=2)
+        points = F.normalize(means[:, None].lerp(own, own_share), dim=2)
         self.origin = points.mean((0, 1))
         self.neighbours = points - self.origin  # the shift only spares float32 its precision
 
-    def _place(self, whitened: Tensor) -> Tensor:
-        directions = F.normalize(whitened, dim=-1)
-        return torch.cat([directions, directions @ self.axes], -1)
-
     def forward(self, embeddings: Tensor) -> Tensor:
         classes, photos, width = self.neighbours.shape
-        points, known = self._place(embeddings @ self.whitening) - self.origin, self.neighbours.reshape(-1, width)
+        points, known = F.normalize(embeddings @ self.whitening) - self.origin, self.neighbours.reshape(-1, width)
         squares = points.square().sum(1, keepdim=True) - 2 * points @ known.T + known.square().sum(1)
         by_class = squares.reshape(-1, classes, photos).amin(2).clamp(min=1e-10)
         nearest = by_class.topk(min(2, classes), largest=False).values.log()

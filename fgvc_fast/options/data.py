@@ -18,7 +18,8 @@ class DataOptions:
     split_col: str | None = option(None, "the column that says train, valid or test")
     group_col: str | None = option(None, "a column (one animal, one camera) whose rows stay on one side of the split")
     box_cols: str | None = option(
-        None, "four comma-separated columns: left, top, right, bottom; used only to score boxes"
+        None,
+        "four comma-separated columns: left, top, right, bottom; for scoring, and for --box-hints",
     )
     root: str | None = option(None, "the folder or archive that holds the photos, when it is not the table's own")
     sheet: str | None = option(None, "the sheet of a workbook, when several hold tables")

@@ -188,4 +188,5 @@ def tell(choice: Choice) -> str:
     crops, whole = (
         with_interval(share * choice.photos, choice.photos) for share in (choice.accuracy, choice.whole_accuracy)
     )
-    return f"{line}: out of fold on {choice.photos} training photos, {crops} with crops and {whole} without."
+    photos = f"{choice.photos} training photos{' (whose labels also taught the localiser)' * (choice.way == 'labels')}"
+    return f"{line}: out of fold on {photos}, {crops} with crops and {whole} without."

@@ -43,7 +43,7 @@ def run_fine_tuning(learn: "FgvcLearner", options: RunOptions, cbs: list[Callbac
             return _reopen(learn, extractor, call, run)
         call.checkpoint = run.resumable(call.identity)
         barrier()
-        listed = run.list_problems(photos.problems) if is_first_process() else None
+        listed = run.list_problems(photos) if is_first_process() else None
         announce(learn.photos, listed, extractor.device, recipe, learn.suited is not None)
         _finish(learn, call, train(learn, extractor, call))
 

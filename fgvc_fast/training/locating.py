@@ -17,8 +17,9 @@ from fgvc_fast.nn.localisers import CAOLM
 from fgvc_fast.nn.network import Choice
 from fgvc_fast.nn.seeds import salient_cells
 from fgvc_fast.nn.three_branch import ThreeBranch
+from fgvc_fast.progress import say
 from fgvc_fast.recipes import Recipe
-from fgvc_fast.training.choosing import choice_sample, choose
+from fgvc_fast.training.choosing import choice_sample, choose, tell
 
 READOUT_PHOTOS = 128
 SAME = 0.8  # of a sample's photos and labels, for an earlier choice to hold
@@ -45,9 +46,12 @@ def fit_localiser(
     hints = sorted((photo.digest, photo.box) for photo in train if photo.has_box and recipe.box_hints)
     asked = recipe.find_by, recipe.box_hints, hints, recipe.raw_size, recipe.sbblock, may_skip, network.settings(True)
     memory, chosen_on = extractor.store(f"choice {asked}", crops=False), choice_sample(train)
-    if not (may_recall and (made := _recall(memory, chosen_on, photos))):
+    if may_recall and (made := _recall(memory, chosen_on, photos)):
+        say(f"As an earlier run on nearly these photos and labels chose and measured: {tell(made[0])}")
+    else:
         trial = choose(extractor, network, train, recipe, photos.typical_side, may_skip)
         made = trial.choice, trial.raw_share, list(trial.readout.values())
+        say(tell(trial.choice))
         about = {"choice": asdict(trial.choice), "raw_share": trial.raw_share, "photos": _marks(chosen_on)}
         for photo in chosen_on[:_FILED_UNDER]:
             memory.put(photo, [torch.frombuffer(bytearray(json.dumps(about).encode()), dtype=torch.uint8), *made[2]])

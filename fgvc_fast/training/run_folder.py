@@ -3,7 +3,8 @@
 import hashlib
 import os
 import pickle
-from collections.abc import Iterable
+import re
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,6 @@ import pandas as pd
 import torch
 
 from fgvc_fast.data.prepare import Photos
-from fgvc_fast.data.problems import Problem
 from fgvc_fast.data.rows import BOX
 from fgvc_fast.data.sources import Source
 from fgvc_fast.errors import InputError
@@ -158,9 +158,16 @@ class RunFolder:
                 raise InputError(f"{self.folder} holds a run that differs in {', '.join(changes)}. {START_AGAIN}")
         return None
 
-    def list_problems(self, problems: Iterable[Problem]) -> Path | None:
-        """Record the skipped and doubtful files, unless the folder has such a file of its own. Gives the place."""
-        file, frame = self.folder / PROBLEMS, pd.DataFrame(problems)
+    def list_problems(self, photos: Photos) -> Path | None:
+        """Record the skipped and doubtful files, unless the folder has such a file of its own. Gives the place.
+
+        A run folder may be published, so each file is named from the data's own folder down.
+        """
+        file, frame = self.folder / PROBLEMS, pd.DataFrame(photos.problems)
+        paths = [path for path in (*photos.table.path, *frame.get("path", ())) if os.path.isabs(path)]
+        with suppress(ValueError):  # none, or on several drives
+            above = os.path.join(os.path.commonpath([*map(os.path.dirname, paths)]), "")
+            frame = frame.map(lambda text: re.sub(rf"(?<!\S){re.escape(above)}", "", text))
         if file.exists() and not file.read_text("utf-8-sig", "replace").startswith("path,reason"):
             return None
         remove(file) if frame.empty else write_sheet([frame], file)

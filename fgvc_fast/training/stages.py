@@ -16,10 +16,8 @@ from fgvc_fast.features.extractor import Extracted, Extractor
 from fgvc_fast.heads.bank import Bank
 from fgvc_fast.nn.network import Choice
 from fgvc_fast.nn.three_branch import ThreeBranch
-from fgvc_fast.progress import say
 from fgvc_fast.runtime.execution import Execution
 from fgvc_fast.training import head
-from fgvc_fast.training.choosing import tell
 from fgvc_fast.training.distributed import broadcast, broadcast_state
 from fgvc_fast.training.locating import fit_localiser
 
@@ -40,9 +38,7 @@ def find_objects(learn: "FgvcLearner", extractor: Extractor, *, may_recall: bool
         return extractor
     may_skip = not extractor.steps.custom and not network.token_pass
     choice = fit_localiser(extractor, network, learn.photos, learn.recipe, may_skip=may_skip, may_recall=may_recall)
-    if choice := broadcast(choice):
-        say(tell(choice))
-        extractor = follow(learn, extractor, choice)
+    extractor = follow(learn, extractor, broadcast(choice))
     broadcast_state(network)
     return extractor
 

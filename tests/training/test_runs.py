@@ -193,7 +193,9 @@ def test_the_start_is_announced_and_skipped_files_are_listed(table, tmp_path, ca
     os.truncate(cut, 900)
     tiny_run(photos, tmp_path / "run")
     output = capsys.readouterr()
-    assert pd.read_csv(tmp_path / "run" / "problems.csv").path.tolist() == [str(empty), str(cut)]
+    assert pd.read_csv(tmp_path / "run" / "problems.csv").path.tolist() == [
+        str(file.relative_to(photos)) for file in (empty, cut)
+    ]
     before_training = output.err.partition("train_loss")[0]
     for expected in (
         empty.name,
