@@ -1,9 +1,13 @@
 """The cells that stand for the object when the readout is fitted: by saliency, by the labels, or from boxes."""
 
+import copy
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fgvc_fast.nn.boxes import paired_iou
+from fgvc_fast.nn.locating import scores_to_boxes
 from fgvc_fast.nn.readout import Readout
 
 SEED_LEVEL = 0.65  # cells this many deviations above their photo's mean saliency count as object
@@ -11,6 +15,8 @@ DIMENSIONS = 128  # of the whitened cells that attention pooling reads
 STEPS, RATE, PENALTY = 60, 0.05, 0.02
 ATTENDED = 0.15  # as a share of a photo's top weight
 ROUNDS = 5
+HINTED = 0.6  # as a share of a map's peak: the cells that box hints make seeds
+THRESHOLDS = (0.25, 0.35, 0.45, 0.55, 0.65)
 
 
 def salient_cells(saliency: Tensor, kind: str) -> Tensor:
@@ -63,3 +69,21 @@ def attended_cells(grids: Tensor, labels: Tensor) -> Tensor:
 def fit_to_labels(readout: Readout, grids: Tensor, labels: Tensor) -> None:
     """Fit a readout to what the labels are about."""
     readout.fit(grids, attended_cells(grids, labels), rounds=ROUNDS)
+
+
+def fit_to_boxes(readout: Readout, grids: Tensor, salient: Tensor, hinted: Tensor, boxes: Tensor) -> None:
+    """Fit a readout so that it gives the `boxes` (M, 4) of a few photos, whose maps are `hinted`.
+
+    So few photos would be learned by heart, so their readout only picks seeds in all of `grids`. The boxes then
+    decide between those seeds and the `salient` ones, and set the threshold.
+    """
+    readout.fit(hinted, boxed_cells(boxes, hinted.shape[-1]), background=grids)
+    readout.threshold.fill_(HINTED)
+    trials = []
+    for seeds in (readout(readout.standardise(grids))[:, 0] > 0, salient):
+        readout.fit(grids, seeds)
+        for threshold in THRESHOLDS:
+            readout.threshold.fill_(threshold)
+            overlap = paired_iou(scores_to_boxes(readout(readout.standardise(hinted)), 4), boxes).mean().item()
+            trials.append((overlap, copy.deepcopy(readout.state_dict())))
+    readout.load_state_dict(max(trials, key=lambda trial: trial[0])[1])

@@ -18,6 +18,7 @@ from fgvc_fast.inference.pretrained import load_pretrained
 from fgvc_fast.nn.build import build_network
 from fgvc_fast.nn.locating import Localiser
 from fgvc_fast.nn.network import Choice, Network
+from fgvc_fast.nn.readout import Readout
 from fgvc_fast.nn.three_branch import ThreeBranch
 from fgvc_fast.options import ComputeOptions, StartOptions
 from fgvc_fast.recipes import Recipe
@@ -126,7 +127,7 @@ def _take_over(network: Network, recipe: Recipe, classes: list[str], earlier: Sa
         network.follow(choice)
     adopt(network, classes, earlier)
     if not related and isinstance(network, ThreeBranch) and network.readout:
-        network.readout.direction.zero_()
+        network.readout.load_state_dict(Readout(network.backbone.num_channels).state_dict())
     return choice if related else None
 
 

@@ -17,7 +17,7 @@ from fgvc_fast.heads.selection import clearly_better, fit_raw_weight
 from fgvc_fast.nn.backbone import Features
 from fgvc_fast.nn.boxes import box_sides
 from fgvc_fast.nn.network import Choice
-from fgvc_fast.nn.seeds import boxed_cells, fit_to_labels, salient_cells
+from fgvc_fast.nn.seeds import fit_to_boxes, fit_to_labels, salient_cells
 from fgvc_fast.nn.three_branch import ThreeBranch
 from fgvc_fast.recipes import Recipe
 
@@ -67,6 +67,7 @@ class _Trials:
         assert network.readout is not None
         self.extractor, self.network, self.readout, self.recipe = extractor, network, network.readout, recipe
         self.photos, self.hinted = choice_sample(train), sample([photo for photo in train if photo.has_box], HINTS)
+        self.unfitted = copy.deepcopy(self.readout.state_dict())
         if recipe.box_hints and not self.hinted:
             raise InputError("--box-hints (box_hints=) needs boxes, and no training row has one. See --box-cols.")
         classes = sorted({photo.label for photo in self.photos})
@@ -82,15 +83,16 @@ class _Trials:
         return self.extractor.raw_maps(self.photos, "Looking at the photos")
 
     def _fit(self, way: str, maps: Features) -> None:
-        grids = maps.grid.to(self.extractor.device)
+        self.readout.load_state_dict(self.unfitted)
+        self.readout.least_peak, grids = 0, maps.grid.to(self.extractor.device)
+        salient = salient_cells(maps.saliency.to(grids.device), self.network.backbone.kind)
         if way == "labels":
             fit_to_labels(self.readout, grids, self.labels)
         elif way == "saliency":
-            self.readout.fit(grids, salient_cells(maps.saliency.to(grids.device), self.network.backbone.kind))
-        else:  # the other photos' cells are mostly background, which steadies a fit to very few boxes
+            self.readout.fit(grids, salient)
+        else:
             hinted = self.extractor.raw_maps(self.hinted, "Looking at the hints").grid.to(grids.device)
-            boxes = grids.new_tensor([photo.box for photo in self.hinted])
-            self.readout.fit(hinted, boxed_cells(boxes, hinted.shape[-1]), background=grids)
+            fit_to_boxes(self.readout, grids, salient, hinted, grids.new_tensor([photo.box for photo in self.hinted]))
 
     def attempt(self, way: str, maps: Features, whole_accuracy: float | None) -> Trial:
         self._fit(way, maps)
