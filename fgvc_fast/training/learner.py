@@ -204,6 +204,8 @@ class FgvcLearner(Learner):
             super().one_batch(i, b)
 
     def _do_fit(self) -> None:
+        if self.first_epoch and (bar := getattr(getattr(self, "progress", None), "mbar", None)):
+            bar.update(0)  # fastprogress starts its clock only at zero
         try:
             for self.epoch in range(self.first_epoch, self.n_epoch):  # noqa: B020
                 while not self._epoch_fits():

@@ -177,8 +177,8 @@ def test_the_answer_is_the_lowest_rank_that_is_sure(model, paths, monkeypatch):
     genera, families = {"gold": "Aurum", "ruby": "Aurum", "sky": "Caelum"}, dict.fromkeys(model.classes[:3], "Aves")
     monkeypatch.setattr(model, "ranks", {"genus": genera, "family": families})
     shares = torch.tensor([[0.91, 0.09, 0, 0], [0.5, 0.41, 0.09, 0], [0.4, 0.3, 0.3, 0], [0.1, 0.1, 0, 0.8]])
-    forward = type(model).__call__
-    monkeypatch.setattr(type(model), "__call__", lambda *both: forward(*both)._replace(probabilities=shares))
+    forward = type(model)._predict
+    monkeypatch.setattr(type(model), "_predict", lambda *both: forward(*both)._replace(probabilities=shares))
     found = model.predict(paths, batch_size=4)[["taxon", "rank"]].fillna("")
     assert found.to_numpy().tolist() == [["gold", "label"], ["Aurum", "genus"], ["Aves", "family"], ["", ""]]
 

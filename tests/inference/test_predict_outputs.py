@@ -30,16 +30,16 @@ def photos(table, tmp_path, monkeypatch):
 @pytest.fixture
 def passes(monkeypatch):
     """Counts the photos that go through a network, and presses Ctrl-C after `passes.most` of them."""
-    forward = Model.__call__
+    forward = Model._predict
 
-    def counted(self, pixels):
+    def counted(self, batch, photo_of):
         if counted.photos >= counted.most:
             raise KeyboardInterrupt
-        counted.photos += len(pixels)
-        return forward(self, pixels)
+        counted.photos += len(batch)
+        return forward(self, batch, photo_of)
 
     counted.photos, counted.most = 0, 1000
-    monkeypatch.setattr(Model, "__call__", counted)
+    monkeypatch.setattr(Model, "_predict", counted)
     return counted
 
 
@@ -112,14 +112,14 @@ def test_a_written_table_is_a_source_of_the_predicted_labels(model, photos, out)
 
 def answering(model, monkeypatch, probabilities, unknown):
     """Make the model give these answers, one photo after another and then from the start again."""
-    forward, done = Model.__call__, []
+    forward, done = Model._predict, []
 
-    def call(self, pixels):
-        rows = torch.arange(len(done), len(done) + len(pixels)) % len(unknown)
+    def call(self, batch, photo_of):
+        rows = torch.arange(len(done), len(done) + len(batch)) % len(unknown)
         done.extend(rows)
-        return forward(self, pixels)._replace(probabilities=probabilities[rows], unknown=unknown[rows])
+        return forward(self, batch, photo_of)._replace(probabilities=probabilities[rows], unknown=unknown[rows])
 
-    monkeypatch.setattr(Model, "__call__", call)
+    monkeypatch.setattr(Model, "_predict", call)
 
 
 def tree(folder):

@@ -44,7 +44,8 @@ def test_the_processes_end_with_the_same_weights(ranks, run):
 
 
 def test_one_process_writes_the_run_folder(ranks, folder):
-    assert [rank["written"] for rank in ranks] == [["checkpoint.pt", "model.json", "model.safetensors"], []]
+    first, second = (set(rank["written"]) for rank in ranks)
+    assert first >= {"README.md", "checkpoint.pt", "model.json", "model.safetensors"} and not second
     assert differing(load(folder / "run").predictor.network.state_dict(), ranks[1]["weights"]["best"]) == []
 
 

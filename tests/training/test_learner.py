@@ -13,7 +13,16 @@ from fastai.callback.training import GradientAccumulation
 from fastai.interpret import ClassificationInterpretation
 from fastai.learner import load_learner
 from fastai.metrics import error_rate
-from helpers import OnEvent, differing, loaded_probabilities, tiny_learner, valid_paths, weights_of
+from helpers import (
+    OnEvent,
+    differing,
+    interrupt_at,
+    loaded_probabilities,
+    tiny_learner,
+    tiny_run,
+    valid_paths,
+    weights_of,
+)
 from PIL import Image
 from sklearn.metrics import confusion_matrix
 
@@ -161,6 +170,13 @@ def test_a_watched_run_has_fastais_progress_bar(table, monkeypatch, capsys):
     learn.fine_tune(2)
     assert learn.progress in learn.cbs and capsys.readouterr().out.count("train_loss") == 1
     assert [row["epoch"] for row in learn.history] == [0, 1]
+
+
+def test_a_watched_run_resumes_in_a_later_epoch(table, tmp_path, monkeypatch):
+    monkeypatch.setattr("fgvc_fast.training.learner.is_watched", lambda: True)
+    call = {"preset": "plain", "epochs": 2, "checkpoint_seconds": 0}
+    assert tiny_run(table, tmp_path, cbs=interrupt_at(5), **call).interrupted
+    assert len(tiny_run(table, tmp_path, **call).history) == 2
 
 
 def test_accumulation_steps_once_for_several_batches_and_scales_every_branch(table):
