@@ -55,14 +55,14 @@ def interrupted(model, passes, **options):
 @pytest.mark.parametrize("options", [{}, {"top_k": 3, "embeddings": True}])
 def test_the_same_call_goes_on_from_the_rows_done(model, passes, photos, options):
     whole = model.predict("new", out="whole.csv", batch_size=4, **options)
-    assert interrupted(model, passes, **options) == 8 and not Path("found.csv").exists()
-    assert pd.read_csv(JOURNAL)[["path", "label"]].to_numpy().tolist() == whole[["path", "label"]][:8].values.tolist()
+    assert interrupted(model, passes, **options) == 12 and not Path("found.csv").exists()
+    assert pd.read_csv(JOURNAL)[["path", "label"]].to_numpy().tolist() == whole[["path", "label"]][:12].values.tolist()
     model.predict("new", out="found.csv", batch_size=4, **options)
-    assert passes.photos == 8 and Path("found.csv").read_bytes() == Path("whole.csv").read_bytes()
+    assert passes.photos == 4 and Path("found.csv").read_bytes() == Path("whole.csv").read_bytes()
     assert sorted(os.listdir()) == ["found.csv", "new", "whole.csv"]
 
 
-@pytest.mark.parametrize(("change", "redone"), [("torn line", 9), ("photos", 9), ("model", 16), ("options", 16)])
+@pytest.mark.parametrize(("change", "redone"), [("torn line", 5), ("photos", 5), ("model", 16), ("options", 16)])
 def test_rows_are_not_kept_for_what_has_changed(model, passes, photos, change, redone):
     interrupted(model, passes)
     options = {"embeddings": change == "options"}
