@@ -13,7 +13,8 @@ def is_first_process() -> bool:
 
 def is_watched() -> bool:
     """Whether output goes to a terminal or a notebook, as opposed to a log."""
-    return sys.stderr.isatty() or "ipykernel" in sys.modules
+    ipython = sys.modules.get("IPython")
+    return sys.stderr.isatty() or (ipython is not None and hasattr(ipython.get_ipython(), "kernel"))
 
 
 def say_row(cells: list) -> None:

@@ -77,7 +77,8 @@ def test_loss_func_and_opt_func(table):
     torch.testing.assert_close(learn.network.classifier.bias.detach(), expected[-1])
 
 
-def test_the_cleaner_lists_files_that_can_be_moved(trained):
+def test_the_cleaner_lists_files_that_can_be_moved(trained, monkeypatch):
+    monkeypatch.setattr("builtins.display", print, raising=False)  # which a notebook provides
     widgets = pytest.importorskip("fastai.vision.widgets")
     cleaner = widgets.ImageClassifierCleaner(trained)
     assert len(cleaner.fns) == 9 and {Path(str(file)).parent.name for file in cleaner.fns} == {"gold"}
