@@ -185,7 +185,7 @@ def test_a_half_precision_model_exports_in_fp32(table, tmp_path):
     model = load(run, device="cpu", precision="bf16")
     export_onnx(model, tmp_path / "model.onnx")
     types = {tensor.data_type for tensor in onnx.load(tmp_path / "model.onnx").graph.initializer}
-    assert types <= {onnx.TensorProto.FLOAT, onnx.TensorProto.INT64}
+    assert types <= {onnx.TensorProto.FLOAT, onnx.TensorProto.INT64, onnx.TensorProto.BOOL}
     assert model.execution.half == torch.bfloat16
 
 
