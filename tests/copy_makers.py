@@ -31,6 +31,8 @@ COPIES = {
     "cropped 5%": lambda photo, rng: cropped(photo, rng, 0.05),
     "cropped 10%": lambda photo, rng: cropped(photo, rng, 0.1),
     "burst": next_frame,
+    "mirrored": lambda photo, rng: photo.transpose(Image.Transpose.FLIP_LEFT_RIGHT),
+    "turned": lambda photo, rng: photo.transpose(Image.Transpose(rng.integers(1, 7))),
 }
 
 

@@ -7,7 +7,7 @@ Unlike the bits of a perceptual hash, two of them can be laid over each other, s
 import cv2
 import numpy as np
 
-VERSION = 1  # raise it whenever `fingerprint` gives other bytes, or `near_pairs` other pairs
+VERSION = 2  # raise it whenever `fingerprint` gives other bytes, or `near_pairs` other pairs
 LENGTH = 432
 _GREY, _RED, _COLOURS = slice(0, 241), slice(241, 417), slice(417, LENGTH)
 _SIDE = 64  # no view is smaller, so every decoding has these pixels
@@ -15,6 +15,10 @@ _ROWS, _COLUMNS = np.unravel_index(
     np.argsort(np.square(np.indices((32, 32))).sum(0), axis=None, kind="stable")[1:], (32, 32)
 )
 _FREQUENCIES = np.hypot(_ROWS, _COLUMNS).astype(np.float32)
+_TRANSPOSED = np.argsort(32 * _ROWS + _COLUMNS)[
+    32 * _COLUMNS + _ROWS - 1
+]  # each frequency's place in a transposed photo
+TURNS = 8  # of a square, mirror images included
 _OUTLINE = 96  # frequencies by which neighbours are found
 _COARSE, _FINE = (16, 7.0), (28, 12.0)  # an edge map's side, and the frequency at which it fades
 _MARGIN = 0.15  # of each side, where a crop has changed the edges
@@ -42,6 +46,25 @@ def fingerprint(pixels: np.ndarray) -> bytes:
 def outlines(prints: np.ndarray) -> np.ndarray:
     """Short unit vectors whose dot product is high for copies, without any alignment."""
     return _unit(_faded(prints[:, :_OUTLINE], 6) / np.sqrt(_FREQUENCIES[:_OUTLINE]))
+
+
+def outlines_of_any_turn(prints: np.ndarray) -> np.ndarray:
+    """Like `outlines`, but the same for a photo however it is turned or mirrored, and so less telling."""
+    return _unit(np.abs(outlines(prints)) + np.abs(outlines(turned(prints, 4))))
+
+
+def turned(prints: np.ndarray, turn: int) -> np.ndarray:
+    """The fingerprints of the photos mirrored (bit 1 of `turn`), flipped top to bottom (2), then transposed (4)."""
+    mirrored, flipped, transposed = turn & 1, turn >> 1 & 1, turn >> 2
+    signs, result = (1 - 2 * ((mirrored * _COLUMNS + flipped * _ROWS) % 2)).astype(np.int8), prints.copy()
+    for part in (_GREY, _RED):
+        count = part.stop - part.start
+        spectra = np.pad(prints[:, part] * signs[:count], [(0, 0), (0, 1)])  # a zero for a frequency that was not kept
+        result[:, part] = spectra[:, _TRANSPOSED[:count].clip(max=count)] if transposed else spectra[:, :count]
+    corners = np.arange(4).reshape(2, 2)[:: 1 - 2 * flipped, :: 1 - 2 * mirrored]
+    order = [*(corners.T if transposed else corners).flat, 4]
+    result[:, _COLOURS] = prints[:, _COLOURS].reshape(-1, 5, 3)[:, order].reshape(-1, 15)
+    return result
 
 
 def have_edges(prints: np.ndarray) -> np.ndarray:

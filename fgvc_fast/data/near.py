@@ -7,7 +7,17 @@ to be one burst.
 
 import numpy as np
 
-from fgvc_fast.data.fingerprints import busyness, colour_gaps, distances, have_edges, on_plain_backgrounds, outlines
+from fgvc_fast.data.fingerprints import (
+    TURNS,
+    busyness,
+    colour_gaps,
+    distances,
+    have_edges,
+    on_plain_backgrounds,
+    outlines,
+    outlines_of_any_turn,
+    turned,
+)
 from fgvc_fast.data.neighbours import members, nearest
 
 # The largest distances in brightness between copies. The less there is around the subject, the closer they must be:
@@ -20,6 +30,7 @@ CLOSER, CLOSER_UNDER_TWO_LABELS = (8, 4), (np.inf, 20)
 CROWD = 32  # neighbours, of which three quarters may be copies
 _LEAST_CROWD = 8
 _LEAST_LIKENESS = 0.4  # of two outlines that are worth aligning
+_LEAST_TURNED_LIKENESS = 0.99  # a turned copy is otherwise unchanged; a look-alike that faces the other way is not
 _SHARED_BACKGROUND = 0.4  # a crowd's distance in brightness
 _FAR = 2  # the distance of a crowd that is not there
 _NOISE = 1e-4  # in a distance
@@ -37,6 +48,8 @@ def near_pairs(prints: np.ndarray, labels: np.ndarray, asked: np.ndarray) -> np.
 
     pairs = _candidates(vectors, labels, asked, around[asked])
     gaps = distances(prints, pairs, limit=1.5 * NEAR_WHEN_BUSY)
+    turned_pairs, turned_gaps = _turned_candidates(prints, vectors, labels, asked)
+    pairs, gaps = np.vstack([pairs, turned_pairs]), np.vstack([gaps, turned_gaps])
     two_labels = _differ(*labels[pairs.T])
     close = np.where(two_labels, _near_exact(prints, pairs, gaps), gaps[:, 0] < _limits(prints)[pairs].max(1))
     pairs, gaps, two_labels = pairs[close], gaps[close], two_labels[close]
@@ -61,9 +74,29 @@ def _candidates(vectors: np.ndarray, labels: np.ndarray, asked: np.ndarray, arou
     """Each asked row with its nearest few of all, and of its own class, where a shifted copy is easier to find."""
     others = np.where(labels[asked, None] != 0, _classmates(vectors, labels, asked, 8), around[:, 2:10])
     found = np.sort(np.hstack([around[:, :2], others]), 1)
-    likeness = np.column_stack([np.einsum("nd,nd->n", vectors[asked], vectors[column]) for column in found.T])
-    worthy = (np.diff(found, axis=1, prepend=-1) > 0) & (likeness > _LEAST_LIKENESS)
+    worthy = (np.diff(found, axis=1, prepend=-1) > 0) & (_likeness(vectors[asked], vectors, found) > _LEAST_LIKENESS)
     return np.column_stack([asked[np.nonzero(worthy)[0]], found[worthy]])
+
+
+def _turned_candidates(
+    prints: np.ndarray, vectors: np.ndarray, labels: np.ndarray, asked: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs that may be one picture turned or mirrored, and their distances. A 6 and a 9 have two labels, and are not."""
+    found = nearest(outlines_of_any_turn(prints), asked, TURNS)
+    usable = (found >= 0) & ~_differ(labels[asked, None], labels[found])
+    pairs, gaps = [], []
+    for turn in range(1, TURNS):
+        others = turned(prints, turn)
+        worthy = usable & (_likeness(vectors[asked], outlines(others), found) > _LEAST_TURNED_LIKENESS)
+        first, second = asked[np.nonzero(worthy)[0]], found[worthy]
+        pairs.append(np.column_stack([first, second]))
+        gaps.append(distances(np.vstack([prints[first], others[second]]), np.arange(2 * len(first)).reshape(2, -1).T))
+    return np.vstack(pairs), np.vstack(gaps)
+
+
+def _likeness(own: np.ndarray, vectors: np.ndarray, found: np.ndarray) -> np.ndarray:
+    """The dot product of each of N outlines with the N x K rows `found` of `vectors`."""
+    return np.column_stack([np.einsum("nd,nd->n", own, vectors[column]) for column in found.T])
 
 
 def _classmates(vectors: np.ndarray, labels: np.ndarray, asked: np.ndarray, count: int) -> np.ndarray:

@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw
 
 from fgvc_fast.data import neighbours
 from fgvc_fast.data.copies import Seen
+from fgvc_fast.data.fingerprints import fingerprint, turned
 from fgvc_fast.data.prepare import prepare
 from fgvc_fast.data.synthetic import draw_background
 from fgvc_fast.options import DataOptions
@@ -52,6 +53,22 @@ def test_every_kind_of_copy_shares_its_originals_unit_and_is_recognised_later(bi
     originals = table.groupby(table.path.str.extract(r"(\w+_\d{3})[-.]")[0])
     assert originals.unit.nunique().max() == originals.split.nunique().max() == 1 and table.unit.nunique() == 40
     assert (table.split == "valid").sum() == 8 * (1 + len(COPIES))
+
+
+@pytest.mark.parametrize("turn", range(8))
+def test_a_turned_fingerprint_is_that_of_the_turned_photo(birds, turn):
+    pixels = np.asarray(next(iter(birds.values())).resize((128, 128)))
+    other = pixels[:: -1 if turn & 2 else 1, :: -1 if turn & 1 else 1]
+    other = np.ascontiguousarray(other.swapaxes(0, 1) if turn & 4 else other)
+    own, expected = (np.frombuffer(fingerprint(each), np.int8)[None] for each in (pixels, other))
+    assert (np.abs(turned(own, turn).astype(int) - expected) > 1).sum() <= 4  # the last few have no transposed twin
+
+
+def test_classes_that_are_each_others_mirror_image_are_not_copies(birds):
+    photos = list(birds.values())[:10]
+    save({f"left/{number}": photo for number, photo in enumerate(photos)}, "d")
+    save({f"right/{number}": COPIES["mirrored"](photo, None) for number, photo in enumerate(photos)}, "d")
+    assert prepare("d").table.unit.is_unique
 
 
 def test_smaller_copies_leave_the_split_as_it_was(birds):
