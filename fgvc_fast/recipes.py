@@ -45,7 +45,7 @@ class Recipe:
         1.0, "ViT: the share of the object view's tokens that is kept, the most object-like first", least=0.1, most=1
     )
     tuned_blocks: int = option(
-        0, "ViT: tune only a copy of this many last blocks, on the object views' stored tokens", least=0
+        0, "ViT: tune only the class token's way through this many last blocks, on stored tokens", least=0
     )
     predict_bf16: bool = option(False, "on a CPU with native bf16, predict in it and redo the close calls in fp32")
 
@@ -167,7 +167,7 @@ PRESETS = {
         object_tokens=0.6,
         tuned_blocks=4,
         predict_bf16=True,
-        epochs=4,
+        backbone_lr=0.2,
         frozen_groups=5,
     ),
     "paper": _PAPER,

@@ -81,7 +81,7 @@ def _candidates(vectors: np.ndarray, labels: np.ndarray, asked: np.ndarray, arou
 def _turned_candidates(
     prints: np.ndarray, vectors: np.ndarray, labels: np.ndarray, asked: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Pairs that may be one picture turned or mirrored, and their distances. A 6 and a 9 have two labels, and are not."""
+    """Pairs that may be one picture turned or mirrored, with their distances. Under two labels, a 6 is not a 9."""
     found = nearest(outlines_of_any_turn(prints), asked, TURNS)
     usable = (found >= 0) & ~_differ(labels[asked, None], labels[found])
     pairs, gaps = [], []

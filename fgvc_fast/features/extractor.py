@@ -27,7 +27,7 @@ class Extracted(NamedTuple):
     box: Tensor  # N, 4
     found: Tensor  # N
     several: Tensor  # N
-    tokens: Tensor  # N, T, D if they were asked for, else N, 0
+    tokens: Tensor  # N, L, T, D in fp16 if they were asked for, else N, 0
 
     def rows(self, chosen: Tensor | slice) -> "Extracted":
         """Some of the photos."""
@@ -76,6 +76,11 @@ class Extractor:
         """Where it runs."""
         return self.network.temperature.device
 
+    @property
+    def batch_size(self) -> int:
+        """Photos in a pass."""
+        return pass_batch_size(self.device, self.network.raw_side)
+
     def store(self, kind: str, *, crops: bool) -> FeatureStore:
         """The store of one kind of result of the raw view or, with `crops`, of all the steps."""
         if self.steps.custom or not self.stored:
@@ -103,7 +108,7 @@ class Extractor:
             known = raw and Features(*(part[[rows[id(item)] for item in batch.items]].to(self.device) for part in raw))
             views = self.steps(batch, known)
             tokens = views.tokens if self.keep_tokens and views.tokens is not None else torch.empty(len(batch), 0)
-            return [self.network.features(views), views.box(), *views.flags(), tokens]
+            return [self.network.features(views), views.box(), *views.flags(), tokens.half()]
 
         columns = self.collect(photos, step, title, self._features_store())
         return Extracted(*columns or [torch.empty(0)] * len(Extracted._fields))
@@ -146,9 +151,7 @@ class Extractor:
 
         self.network.eval()
         view_of, places = partial(cached_view, ViewCache(self.side)), iter(todo)
-        batches = read_batches(
-            (photos[row] for row in todo), view_of, self.side, pass_batch_size(self.device), self.device
-        )
+        batches = read_batches((photos[row] for row in todo), view_of, self.side, self.batch_size, self.device)
         with executing(self.execution), progress(title, len(todo)) as bar:
             for batch, outputs in run_batches(step, batches):
                 for photo, *values in zip(batch.items, *outputs, strict=True):

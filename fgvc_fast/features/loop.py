@@ -11,9 +11,11 @@ from fgvc_fast.progress import say
 Step = Callable[[Batch], Sequence[Tensor]]
 
 
-def pass_batch_size(device: torch.device) -> int:
-    """Photos in a batch without gradients. A CPU is fastest while a batch fits its cache."""
-    return 4 if device.type == "cpu" else 32
+def pass_batch_size(device: torch.device, raw_side: int) -> int:
+    """Photos in a batch without gradients. A CPU is fastest with as many as fit its cache."""
+    if device.type != "cpu":
+        return 32
+    return 8 if raw_side <= 168 else 4
 
 
 def run_batches(step: Step, batches: Iterable[Batch]) -> Iterator[tuple[Batch, list[Tensor]]]:

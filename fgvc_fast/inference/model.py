@@ -16,7 +16,7 @@ from fgvc_fast.data.images import Item, View
 from fgvc_fast.data.photo import Photo
 from fgvc_fast.errors import InputError
 from fgvc_fast.features.extractor import Extractor, Steps
-from fgvc_fast.features.loop import pass_batch_size, run_batches
+from fgvc_fast.features.loop import run_batches
 from fgvc_fast.inference.format import Saved, read
 from fgvc_fast.inference.hub import local_folder
 from fgvc_fast.inference.predicting import stream_frames
@@ -71,12 +71,13 @@ class Model:
         self.device, self.predictor = choose_device(compute.device), saved.predictor.eval().requires_grad_(False)
         network = self.predictor.to(self.device).network
         network.place(self.device)
-        self.compute, self.ranks, self.batch_size = compute, saved.ranks, pass_batch_size(self.device)
+        self.compute, self.ranks = compute, saved.ranks
         self.class_shares = (network.log_prior / network.temperature).softmax(0).cpu()  # of the training data
         self.execution = Execution(half_type(compute.precision, self.device, False, False), compute.compile)
         self.extractor = Extractor(
             Steps(network, self.predictor.crops), saved.source_side, Execution(self.execution.half)
         )
+        self.batch_size = self.extractor.batch_size
 
     @property
     def fitting_extractor(self) -> Extractor:

@@ -8,6 +8,7 @@ import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 from torch import nn
 
+from fgvc_fast.nn.class_attention import ClassAttention
 from fgvc_fast.nn.network import Network
 
 LEVELS = 64  # of a multiplied weight: a CPU without VNNI sums pairs of products in 16 bits, and more would overflow
@@ -34,6 +35,12 @@ class _Rewriter:
         # The exporter renames weights and folds BatchNorm into kernels, so they are known by content and by shape.
         self.matrices = {_mark(layer.weight.numpy().T) for layer in layers if isinstance(layer, nn.Linear)}
         self.kernels = {tuple(layer.weight.shape) for layer in layers if isinstance(layer, nn.Conv2d)}
+        self.by_head = {
+            _mark(weight.numpy())
+            for layer in layers
+            if isinstance(layer, ClassAttention)
+            for weight in (layer.keys, layer.values)
+        }
         self.constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
         self.added: dict[str, np.ndarray] = {"int8.tiny": np.array(1e-12, np.float32), "int8.last": np.array([-1])}
         self.normalised = {node.output[0] for node in graph.node if node.op_type == "LayerNormalization"}
@@ -46,7 +53,9 @@ class _Rewriter:
         if weight is not None and node.op_type == "MatMul" and _mark(weight) in self.matrices:
             yield from self._product(node, *self._stored(weight, (0,), LEVELS))
         elif weight is not None and node.op_type == "Conv" and weight.shape in self.kernels:
-            yield from self._convolution(node, *self._stored(weight, (1, 2, 3), 127))
+            yield from self._in_float(node, *self._stored(weight, (1, 2, 3), 127))
+        elif weight is not None and _mark(weight) in self.by_head:
+            yield from self._in_float(node, *self._stored(weight, (1,), 127))
         else:
             yield node
 
@@ -70,8 +79,8 @@ class _Rewriter:
         yield from _integer_product(f"{out}.even", weight, scale, f"{out}.product")
         yield helper.make_node("Mul", [f"{out}.product", f"{out}.peak"], [out])
 
-    def _convolution(self, node: NodeProto, weight: str, scale: str) -> Iterator[NodeProto]:
-        """Only stored in 8 bits, since an integer convolution is slower unless its inputs were calibrated."""
+    def _in_float(self, node: NodeProto, weight: str, scale: str) -> Iterator[NodeProto]:
+        """Only stored in 8 bits: an integer convolution is slower unless calibrated, and one token costs nothing."""
         out = node.output[0]
         yield helper.make_node("Cast", [weight], [f"{out}.floats"], to=TensorProto.FLOAT)
         yield helper.make_node("Mul", [f"{out}.floats", scale], [f"{out}.kernel"])

@@ -29,7 +29,7 @@ class Views:
     object_box: Tensor | None = None  # B, 4
     object_view: Tensor | None = None  # B, 3, side, side
     object: Features | None = None
-    tokens: Tensor | None = None  # B, T, D: what enters the tuned blocks, where a recipe has them
+    tokens: Tensor | None = None  # B, L, T, D: what enters the L tuned blocks, where a recipe has them
     part_boxes: Tensor | None = None  # B, P, 4, in fractions of the source view
 
     def box(self) -> Tensor:

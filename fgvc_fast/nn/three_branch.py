@@ -18,7 +18,7 @@ from fgvc_fast.nn.tokens import TokenPass
 from fgvc_fast.recipes import Recipe
 
 FUSION_SHARES = (1, 2)  # SBBlock's blend of raw and object features, until a run fits it
-CHEAP_RAW_SIDE = 140  # still finds the object, where a recipe economises on tokens
+CHEAP_RAW_SIDE = 126  # still finds the object, where a recipe economises on tokens
 CELL_WEIGHT = 0.1  # of the loss by which the labels teach the localiser
 
 

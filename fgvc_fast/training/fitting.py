@@ -133,34 +133,35 @@ def _tune(learn: "FgvcLearner", extractor: Extractor, call: Call) -> Outcome:
 def _tune_on_tokens(learn: "FgvcLearner", extractor: Extractor, call: Call) -> Outcome:
     """Keeps the tuning only if it beats the frozen model on validation photos."""
     network, plain = learn.network, replace(extractor, keep_tokens=False)
-    assert isinstance(network, ThreeBranch)
     if call.checkpoint and not learn.start:
         network.backbone_loaded()  # the frozen model is needed again, for the comparison
-    photos, valid = sample(learn.dls.train.items, tokens.MOST_PHOTOS), learn.dls.valid.items
-    plan = _plan_on_tokens(learn, extractor, call, photos)
-    stored, held_out = extractor.features(photos, "Frozen features"), extractor.features(valid, "Validating")
-    _fit_blend(learn, stored, photos)
-    rows = stages.calibration_rows(learn)
-    labels = head.class_indices(valid, list(learn.dls.vocab), rows.device)[rows]
+    photos, others = sample(learn.dls.train.items, tokens.MOST_PHOTOS), sample(learn.dls.valid.items, tokens.MOST_VALID)
+    plan = _plan_on_tokens(learn, extractor, call, photos, others)
+    train = tokens.Stored(photos, extractor.features(photos, "Frozen features"))
+    valid = tokens.Stored(others, extractor.features(others, "Validating"))
+    _fit_blend(learn, train.extracted, photos)
+    rows = stages.calibration_rows(learn, others)
+    labels = head.class_indices(others, list(learn.dls.vocab), rows.device)[rows]
 
-    def mistakes_after_refit(stored: Extracted, held_out: Extracted) -> int:
-        plain.remember(photos, stored)
-        plain.remember(valid, held_out)
+    def mistakes_after_refit(train: tokens.Stored, valid: tokens.Stored) -> int:
+        plain.remember(*train)
+        plain.remember(*valid)
         if _may_refit(learn) or stages.earlier_bank(learn):
-            head.fit_head(network, True, stages.to_bank(learn, plain, stored, photos))
-        return int((head.predict_logits(plain, held_out.rows(rows)).argmax(1).cpu() != labels).sum())
+            head.fit_head(network, True, stages.to_bank(learn, plain, train.extracted, photos))
+        return int((head.predict_logits(plain, valid.extracted).argmax(1).cpu()[rows] != labels).sum())
 
-    before = mistakes_after_refit(stored, held_out)
+    before = mistakes_after_refit(train, valid)
     frozen, was_tuned, refitted = copy.deepcopy(network.state_dict()), learn.tuned, False
     if plan.steps and before:
         if learn.recipe.warm_start and _may_refit(learn):
-            head.fit_head(network, True, stages.to_bank(learn, plain, stored, photos), learn.recipe.label_smoothing)
+            bank = stages.to_bank(learn, plain, train.extracted, photos)
+            head.fit_head(network, True, bank, learn.recipe.label_smoothing)
         stages.record_fitting(learn, tuned=True)
-        with tokens.on_tokens(learn, photos, stored, held_out):
+        with tokens.on_tokens(learn, train, valid):
             stop = _take_steps(learn, call, plan)
         if stop:
             return Outcome(plain, stop)
-        after = mistakes_after_refit(tokens.finish_tokens(plain, stored), tokens.finish_tokens(plain, held_out))
+        after = mistakes_after_refit(tokens.finish_tokens(plain, train), tokens.finish_tokens(plain, valid))
         refitted, fate = after < before, "kept" if after < before else "dropped"
         say(f"Tuning is {fate}: of {len(labels)} validation photos it gets {after} wrong, the frozen model {before}.")
     else:
@@ -174,19 +175,22 @@ def _tune_on_tokens(learn: "FgvcLearner", extractor: Extractor, call: Call) -> O
     return Outcome(plain, None, refitted)
 
 
-def _plan_on_tokens(learn: "FgvcLearner", extractor: Extractor, call: Call, photos: Sequence[Photo]) -> Plan:
-    assert isinstance(learn.network, ThreeBranch)
-    valid, batch_size = learn.dls.valid.items, learn.dls.train.bs
-    missing = extractor.missing([*photos, *valid])
-    timed = (
-        (extractor, missing)
-        if len(missing) >= planning.TIMED_PHOTOS
-        else (replace(extractor, stored=False), photos[:8])
+def _plan_on_tokens(
+    learn: "FgvcLearner", extractor: Extractor, call: Call, photos: Sequence[Photo], valid: Sequence[Photo]
+) -> Plan:
+    missing, few = extractor.missing([*photos, *valid]), photos[: learn.dls.train.bs]
+    unsampled = learn.dls.train.n + learn.dls.valid.n - len(photos) - len(valid)
+    photo = planning.seconds_per_photo(extractor, missing)
+    if unsampled and not photo:
+        photo = planning.seconds_per_photo(replace(extractor, stored=False), photos[:8])
+    batch = tokens.Stored(few, extractor.features(few, "Timing"))
+    with tokens.on_tokens(learn, batch, batch):
+        step = planning.dry_run(learn)
+    finishing = step / 2 / len(few)  # a photo's pass through the tuned blocks
+    passes = photo * (len(extractor.missing(missing)) + unsampled) + finishing * (len(photos) + len(valid))
+    return _plan(
+        learn, call, len(photos), planning.Costs(passes, step + finishing * len(valid) * len(few) / len(photos))
     )
-    photo, (stepping, finishing) = planning.seconds_per_photo(*timed), tokens.token_costs(learn.network)
-    passed = len(extractor.missing(missing)) + learn.dls.train.n - len(photos) + finishing * (len(photos) + len(valid))
-    step = batch_size * (stepping + finishing * len(valid) / len(photos))
-    return _plan(learn, call, len(photos), planning.Costs(photo * passed, photo * step))
 
 
 def _plan(learn: "FgvcLearner", call: Call, photos: int, costs: planning.Costs) -> Plan:

@@ -12,7 +12,6 @@ from fgvc_fast.callbacks.schedule import KeepHistory, Plan
 from fgvc_fast.data.photo import Photo
 from fgvc_fast.errors import InputError
 from fgvc_fast.features.extractor import Extractor
-from fgvc_fast.features.loop import pass_batch_size
 from fgvc_fast.runtime.statistics import statistics_kept
 from fgvc_fast.training.distributed import broadcast
 from fgvc_fast.training.steps import OWN_CALLBACKS
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
 
 BUDGET_SHARE = 0.85  # of a time budget is planned; the rest is for checkpoints and noise
 DRY_STEPS = 6
-TIMED_PHOTOS = 16  # at least, for a timing that warms up first
 
 
 class Costs(NamedTuple):
@@ -72,7 +70,7 @@ def dry_run(learn: "FgvcLearner") -> float:
 
 def seconds_per_photo(extractor: Extractor, missing: Sequence[Photo]) -> float:
     """How long a photo's pass takes, timed on some that need one anyway; 0 if none does."""
-    size, seconds = 2 * pass_batch_size(extractor.device), 0.0
+    size, seconds = max(8, extractor.batch_size), 0.0
     for photos in filter(None, (missing[:size], missing[size : 3 * size])):  # the first warms up
         began = _clock(extractor.device)
         extractor.features(photos, "Timing")

@@ -1,6 +1,7 @@
 """Between a Learner and the stages: each function here hands one what it needs, and takes up its result."""
 
 import gc
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -106,20 +107,19 @@ def predicting(learn: "FgvcLearner", extractor: Extractor) -> Extractor:
     return replace(extractor, execution=Execution(learn._half_type(fitting=False)), keep_tokens=False)
 
 
-def calibration_rows(learn: "FgvcLearner") -> torch.Tensor:
-    """A mask of the validation photos that may tune the model. Without a test split they then score it no more."""
+def calibration_rows(learn: "FgvcLearner", photos: Sequence[Photo]) -> torch.Tensor:
+    """Which of some validation photos may tune the model. Without a test split they then score it no more."""
     table, valid = learn.photos.table, learn.dls.valid.items
     has_test = bool((table.split == "test").any())
-    rows = head.calibration_half(valid, has_test)
+    paths = {photo.path for photo in itertools.compress(valid, head.calibration_half(valid, has_test))}
     if not has_test:
-        paths = [photo.path for photo, calibrates in zip(valid, rows, strict=True) if calibrates]
         learn.calibrated |= Seen.of(table[table.path.isin(paths)])
-    return torch.tensor(rows, dtype=torch.bool)
+    return torch.tensor([photo.path in paths for photo in photos], dtype=torch.bool)
 
 
 def calibrate(learn: "FgvcLearner", extractor: Extractor) -> None:
     """Set a tuned model's temperature."""
     valid: list[Photo] = learn.dls.valid.items
-    extractor, rows = predicting(learn, extractor), calibration_rows(learn)
+    extractor, rows = predicting(learn, extractor), calibration_rows(learn, valid)
     labels = head.class_indices(valid, list(learn.dls.vocab), torch.device("cpu"))[rows].to(extractor.device)
     head.fit_temperature(extractor, extractor.features(valid, "Calibrating").rows(rows), labels)

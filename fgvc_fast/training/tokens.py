@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from fastai.learner import Learner
@@ -15,16 +16,25 @@ from fgvc_fast.features.extractor import Extracted, Extractor
 from fgvc_fast.nn.backbone import Features
 from fgvc_fast.nn.network import Views
 from fgvc_fast.nn.three_branch import ThreeBranch
-from fgvc_fast.nn.tokens import TRAINED_SHARE
 from fgvc_fast.progress import progress
 from fgvc_fast.runtime.execution import executing
 
-MOST_PHOTOS = 10_000  # are tuned on, since their tokens stay in memory
+MOST_PHOTOS, MOST_VALID = 4000, 1000  # are tuned and judged on, since their tokens stay in memory: 2.5 GB for `cpu`
+
+
+class Stored(NamedTuple):
+    """Some photos, with their features and tokens."""
+
+    photos: Sequence[Photo]
+    extracted: Extracted
 
 
 def _packed(extracted: Extracted, rows: list[int] | slice) -> Tensor:
-    """The raw view's pooled features, then the object's tokens (B, 1 + T, D)."""
-    return torch.cat([extracted.features[rows, :1], extracted.tokens[rows].float()], 1)
+    """The raw view's pooled features, then the object's tokens (B, L, 1 + T, D), for each tuned block."""
+    tokens = extracted.tokens[rows]
+    return torch.cat(
+        [extracted.features[rows, None, :1].to(tokens.dtype).expand(-1, tokens.shape[1], -1, -1), tokens], 2
+    )
 
 
 class _OnTokens(nn.Module):
@@ -36,8 +46,8 @@ class _OnTokens(nn.Module):
 
     def forward(self, packed: Tensor) -> Views:
         nothing = packed.new_empty(0)
-        views = self.module(nothing, Features(packed[:, 0], nothing, nothing, nothing))
-        self.module.see_tokens(views, packed[:, 1:])
+        views = self.module(nothing, Features(packed[:, 0, 0].float(), nothing, nothing, nothing))
+        self.module.see_tokens(views, packed[:, :, 1:])
         if self.training:
             del views.logits["raw"]  # nothing in it learns
         return views
@@ -53,12 +63,14 @@ class _TokenLoader(PhotoLoader):
 
 
 @contextmanager
-def on_tokens(learn: Learner, photos: Sequence[Photo], train: Extracted, valid: Extracted) -> Iterator[None]:
-    """Within this block the Learner's batches are the stored tokens of `photos` and of its validation photos."""
+def on_tokens(learn: Learner, train: Stored, valid: Stored) -> Iterator[None]:
+    """Within this block the Learner's batches are these photos' stored tokens."""
     dls, model = learn.dls, learn.model
-    shuffled = _TokenLoader(dls.train_ds.with_items(photos), dls.train.bs, shuffle=True, drop_last=True, num_workers=0)
-    plain = _TokenLoader(dls.valid_ds, dls.valid.bs, num_workers=0)
-    shuffled.stored, plain.stored = train, valid
+    shuffled = _TokenLoader(
+        dls.train_ds.with_items(train.photos), dls.train.bs, shuffle=True, drop_last=True, num_workers=0
+    )
+    plain = _TokenLoader(dls.valid_ds.with_items(valid.photos), dls.valid.bs, num_workers=0)
+    shuffled.stored, plain.stored = train.extracted, valid.extracted
     learn.dls, learn.model = PhotoLoaders(shuffled, plain, device=dls.device), _OnTokens(model)
     try:
         with learn.removed_cbs([cb for cb in learn.cbs if isinstance(cb, ObjectCrop | PartCrops | HoldLocaliser)]):
@@ -69,23 +81,14 @@ def on_tokens(learn: Learner, photos: Sequence[Photo], train: Extracted, valid: 
 
 
 @torch.no_grad()
-def finish_tokens(extractor: Extractor, stored: Extracted) -> Extracted:
+def finish_tokens(extractor: Extractor, stored: Stored) -> Stored:
     """The features of stored tokens, through the tuned blocks as they are now."""
     network = extractor.network
     assert isinstance(network, ThreeBranch)
-    model, features = _OnTokens(network).eval(), stored.features.clone()
+    model, features = _OnTokens(network).eval(), stored.extracted.features.clone()
     with executing(extractor.execution), progress("Tuned features", len(features)) as bar:
-        for start in range(0, len(features), 8):
-            rows = slice(start, start + 8)
-            features[rows] = network.features(model(_packed(stored, rows).to(extractor.device)))
+        for start in range(0, len(features), 16):
+            rows = slice(start, start + 16)
+            features[rows] = network.features(model(_packed(stored.extracted, rows).to(extractor.device)))
             bar.update(len(features[rows]))
-    return stored._replace(features=features)
-
-
-def token_costs(network: ThreeBranch) -> tuple[float, float]:
-    """What a photo costs in a training step and in `finish_tokens`, as shares of its whole pass."""
-    assert network.token_pass is not None
-    stride, depth = network.backbone.stride, len(network.backbone.net.blocks)
-    raw, kept = (network.raw_side / stride) ** 2, network.token_pass.share * (network.object_side / stride) ** 2
-    finishing = kept * (len(network.token_pass.blocks) - 0.7) / (raw * depth + kept * (depth - 0.7))
-    return 3.6 * TRAINED_SHARE * finishing, finishing  # forward, backward, and the optimiser's step
+    return Stored(stored.photos, stored.extracted._replace(features=features))

@@ -2,8 +2,7 @@
 
 python tests/benchmarks/cpu_speed.py DATA SECTION...
 
-The sections are against_the_probe, relabelled, fast_paths, stock, start_up, batches, crop_share, predictions, dmcfn,
-index and scale.
+The sections are relabelled, stock, start_up, batches, crop_share, predictions, dmcfn, index and scale.
 """
 
 import os
@@ -18,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from peers import Probe, stock_learner, stock_loaders
+from peers import stock_learner, stock_loaders
 from PIL import Image
 from subsets import rows_of
 
@@ -177,22 +176,6 @@ def scale(_data):
     return figures | {"frozen_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6}
 
 
-def against_the_probe(data, most=160):
-    """With no settings and an empty cache, beside the probe: accuracy, seconds to train, and photos a second."""
-    table, out = read_source(data, DataOptions()).table, f"{SCRATCH.name}/default"
-    train, test = table[table.split != "test"], table[table.split == "test"]
-    os.environ["FGVC_CACHE"], fine_tune, probe = tempfile.mkdtemp(dir=SCRATCH.name), fgvc_fast.fine_tune, Probe()
-    figures = {"probe_seconds": seconds(lambda: probe.fit(train.path, train.label))}
-    figures["seconds"] = seconds(lambda: fine_tune(data, out=out, overwrite=True))
-    model, paths = fgvc_fast.load(out), test.path.sample(most, random_state=0).tolist()
-    figures |= {
-        name: most / seconds(partial(one.predict, paths)) for name, one in (("probe_rate", probe), ("rate", model))
-    }
-    print(figures, flush=True)
-    figures["probe_accuracy"] = (probe.predict(test.path) == test.label).mean()
-    return figures | fgvc_fast.evaluate(model, data)
-
-
 def relabelled(data):
     """Training `fast` at epochs=0 on 300 photos with an empty cache, and again after one label has changed."""
     table, os.environ["FGVC_CACHE"] = (
@@ -205,19 +188,6 @@ def relabelled(data):
     first = seconds(train)
     table.loc[table.index[0], "label"] = table.label[table.label != table.label.iloc[0]].iloc[0]
     return {"first": first, "again": seconds(train)}
-
-
-def fast_paths(data):
-    """Photos a second with each hand-written CPU path of `predict` on and off. bf16 counts only where it is native."""
-    table, figures = some(data, 64), {}
-    for name, changes in {"cpu": {}, "all_tokens": {"object_tokens": 1, "raw_size": 140, "tuned_blocks": 0}}.items():
-        fgvc_fast.fine_tune(
-            table[:10], preset="cpu", epochs=0, find_by="saliency", out=f"{SCRATCH.name}/{name}", **changes
-        )
-        for precision in ["fp32", "auto"] if torch.cpu._is_avx512_bf16_supported() else ["fp32"]:
-            model = fgvc_fast.load(f"{SCRATCH.name}/{name}", precision=precision)
-            figures[f"{name}_{precision}"] = len(table) / seconds(partial(model.predict, table.path))
-    return figures
 
 
 def stock(data):

@@ -14,9 +14,11 @@ from helpers import (
     valid_paths,
     weights_of,
 )
+from timm.models.vision_transformer import Block
 
 from fgvc_fast import InputError, load
 from fgvc_fast.nn.backbone import Backbone
+from fgvc_fast.nn.class_attention import ClassAttention
 from fgvc_fast.nn.tokens import TokenPass
 from fgvc_fast.training import head
 
@@ -29,6 +31,20 @@ def test_with_every_token_it_is_the_plain_pass(tuned_blocks):
     backbone, images = Backbone("test_vit").eval(), torch.rand(3, 3, 96, 96)
     tokens = TokenPass(backbone, 1, tuned_blocks).eval()
     torch.testing.assert_close(tokens.leave(backbone, tokens.enter(backbone, images, None)), backbone(images).pooled)
+
+
+@pytest.mark.parametrize("qkv_bias", [True, False])
+def test_class_attention_has_the_blocks_output_and_gradient_for_the_first_token(qkv_bias):
+    torch.manual_seed(0)
+    block, tokens = Block(24, 3, qkv_bias=qkv_bias, init_values=1), torch.randn(5, 9, 24)
+    for weight in block.parameters():
+        weight.data += 0.2 * torch.randn_like(weight)
+    reader = ClassAttention(block)
+    expected, found = block(tokens)[:, 0], reader(tokens[:, 0], tokens[:, 1:])
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    (expected.square().mean() + found.square().mean()).backward()
+    own = torch.cat([reader.query.weight.grad, reader.keys.grad.flatten(0, 1), reader.values.grad.mT.flatten(0, 1)])
+    torch.testing.assert_close(own, block.attn.qkv.weight.grad, atol=1e-4, rtol=1e-4)
 
 
 @torch.no_grad()
