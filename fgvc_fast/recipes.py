@@ -47,6 +47,9 @@ class Recipe:
     tuned_blocks: int = option(
         0, "ViT: tune only the class token's way through this many last blocks, on stored tokens", least=0
     )
+    codewords: int = option(
+        0, "ViT: the classifier also reads the object's tokens pooled into this many parts (VLAD)", least=0, most=128
+    )
     predict_bf16: bool = option(False, "on a CPU with native bf16, predict in it and redo the close calls in fp32")
 
     layer: str | None = option(None, "dmcfn: the layer that the fine networks pool; the stride-16 stage by default")
@@ -110,6 +113,7 @@ class RecipeKeywords(TypedDict, total=False):
     part_weight: float
     object_tokens: float
     tuned_blocks: int
+    codewords: int
     predict_bf16: bool
     layer: str | None
     pooling: str
@@ -166,6 +170,7 @@ PRESETS = {
         parts=0,
         object_tokens=0.6,
         tuned_blocks=4,
+        codewords=64,
         predict_bf16=True,
         backbone_lr=0.2,
         frozen_groups=5,
@@ -207,7 +212,7 @@ def preset_name(recipe: Recipe) -> str:
 
 def _unused(recipe: Recipe) -> list[tuple[str, list[str]]]:
     """The fields that this recipe's network does not read, with the reason."""
-    readout = ["find_by", "box_hints", "object_tokens", "tuned_blocks"]
+    readout = ["find_by", "box_hints", "object_tokens", "tuned_blocks", "codewords"]
     caolm = [*readout, "sb_aspp", "coordinate_attention"]
     crops = [*caolm, "sbblock", "margin", "parts", "raw_weight", "part_weight"]
     if recipe.network == "dmcfn":

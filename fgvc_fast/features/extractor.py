@@ -120,8 +120,8 @@ class Extractor:
 
     def remember(self, photos: Sequence[Photo], extracted: Extracted) -> None:
         """Store features that were finished elsewhere, from stored tokens."""
-        store = self._features_store()
-        for photo, *row in zip(photos, *extracted._replace(tokens=torch.empty(len(photos), 0)), strict=True):
+        store, tokens = self._features_store(), extracted.tokens if self.keep_tokens else torch.empty(len(photos), 0)
+        for photo, *row in zip(photos, *extracted._replace(tokens=tokens), strict=True):
             store.put(photo, row)
 
     @torch.no_grad()

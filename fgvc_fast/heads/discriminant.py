@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fgvc_fast.heads.calibration import fit_log_temperature, fit_offsets
 from fgvc_fast.heads.folds import FOLDS, canonical_order, evenly, split
-from fgvc_fast.heads.moments import Moments
+from fgvc_fast.heads.moments import Moments, Span
 
 SHRINKAGES = (0.03, 0.1, 0.3, 1.0, 3.0)  # added to the covariance, in mean variances
 TUNING_ROWS = 4000
@@ -76,12 +76,12 @@ class Tuning(NamedTuple):
 Fold = tuple[Moments, Tensor]
 
 
-def folds_of(features: Tensor, labels: Tensor, num_classes: int, units: Tensor, rows: Tensor) -> list[Fold]:
+def folds_of(span: Span, labels: Tensor, num_classes: int, units: Tensor, rows: Tensor) -> list[Fold]:
     """For each fold of `rows`: the moments of the other rows, and its own rows whose class those have."""
     folds = []
     for others, held in split(rows, labels, units):
         if (judged := torch.isin(labels[held], labels[others].unique())).any():
-            folds.append((Moments(features, labels, num_classes, others), held[judged]))
+            folds.append((Moments(span.coordinates, labels, num_classes, others, span.width), held[judged]))
     return folds
 
 
@@ -107,25 +107,28 @@ def _trial(features: Tensor, labels: Tensor, log_prior: Tensor, folds: list[Fold
     return Tuning(shrinkage, noise, temperature, loss, logits / temperature + log_prior, truth)
 
 
-def tune(features: Tensor, labels: Tensor, log_prior: Tensor, folds: list[Fold]) -> Tuning:
+def tune(span: Span, labels: Tensor, log_prior: Tensor, folds: list[Fold]) -> Tuning:
     """The settings of least out-of-fold Brier score, on a sample of the folds' rows."""
     # A fold with one class has nothing to decide, and one with no spread within a class has logits of another scale.
     folds = [(moments, held) for moments, held in folds if moments.counts.sum() > moments.seen.sum() > 1]
     if not folds:
-        return Tuning(SHRINKAGES[-1], 0, features.shape[1] ** 0.5, 0, log_prior.expand(0, -1), labels[:0])
+        return Tuning(SHRINKAGES[-1], 0, span.width**0.5, 0, log_prior.expand(0, -1), labels[:0])
     count = max(500, min(TUNING_ROWS, TUNING_LOGITS // len(log_prior))) // FOLDS
     samples = [(moments, evenly(held, count)) for moments, held in folds]
-    return min((_trial(features, labels, log_prior, samples, each) for each in SHRINKAGES), key=lambda t: t.loss)
+    trials = (_trial(span.coordinates, labels, log_prior, samples, each) for each in SHRINKAGES)
+    return min(trials, key=lambda trial: trial.loss)
 
 
 def fit_classifier(features: Tensor, labels: Tensor, num_classes: int, units: Tensor) -> Classifier:
     """A linear classifier for `features` (N, D), calibrated out of fold. A class without rows is never predicted."""
     rows, log_prior = canonical_order(features, labels, units), log_shares(labels, num_classes)
-    tuning = tune(features, labels, log_prior, folds_of(features, labels, num_classes, units, rows))
-    weight, bias = tuning.classifier(Moments(features, labels, num_classes, rows))
+    span = Span(features, rows)
+    tuning = tune(span, labels, log_prior, folds_of(span, labels, num_classes, units, rows))
+    weight, bias = tuning.classifier(Moments(span.coordinates, labels, num_classes, rows, span.width))
     if len(tuning.labels):  # a small sample of the rows must not be mistaken for the class shares
         bias += fit_offsets(tuning.logits, tuning.labels, OFFSET_SPREAD * (len(tuning.labels) / len(labels)) ** 0.5)
-    return Classifier(weight, bias, log_prior, float((tuning.logits.argmax(1) == tuning.labels).float().mean()))
+    accuracy = float((tuning.logits.argmax(1) == tuning.labels).float().mean())
+    return Classifier(span.lifted(weight), bias, log_prior, accuracy)
 
 
 def fit_smoothed(features: Tensor, labels: Tensor, classes: int, smoothing: float) -> tuple[Tensor, Tensor]:
@@ -134,24 +137,26 @@ def fit_smoothed(features: Tensor, labels: Tensor, classes: int, smoothing: floa
     Smoothing wants all wrong classes equally unlikely. The discriminant rules most of them out by far, and the first
     steps would bend the backbone to undo that.
     """
-    moments = Moments(features, labels, classes, canonical_order(features, labels))
+    span = Span(features, rows := canonical_order(features, labels))
+    moments = Moments(span.coordinates, labels, classes, rows, span.width)
     factor = moments.factor(0.3)
     weight = torch.linalg.solve(factor @ factor.T + moments.means.T @ moments.means / classes, moments.means.T).T
     lead = (weight * moments.means).sum(1).mean() * classes / (classes - 1)  # of a class mean's own logit
     weight *= math.log(1 + classes * (1 - smoothing) / smoothing) / lead.clamp(min=1e-3)
-    return weight, -weight @ moments.centre
+    return span.lifted(weight), -weight @ moments.centre
 
 
 def out_of_fold(features: Tensor, labels: Tensor, num_classes: int, units: Tensor) -> OutOfFold:
     """Classify each row without its fold, for the data's class shares."""
     log_prior = log_shares(labels, num_classes)
-    folds = folds_of(features, labels, num_classes, units, canonical_order(features, labels, units))
-    tuning = tune(features, labels, log_prior, folds)
+    span = Span(features, order := canonical_order(features, labels, units))
+    folds = folds_of(span, labels, num_classes, units, order)
+    tuning = tune(span, labels, log_prior, folds)
     found = OutOfFold(labels.clone(), features.new_ones(len(labels)), features.new_zeros(len(labels)), labels < 0)
     for moments, held in folds:
         weight, bias = tuning.classifier(moments)
         for rows in held.split(max(1, 2**22 // num_classes)):
-            logs = F.linear(features[rows], weight, bias + log_prior).log_softmax(1)
+            logs = F.linear(span.coordinates[rows], weight, bias + log_prior).log_softmax(1)
             best, found.predicted[rows] = logs.max(1)
             found.confidence[rows], found.judged[rows] = best.exp(), True
             found.label_log_probability[rows] = logs.gather(1, labels[rows, None])[:, 0]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fgvc_fast.heads.discriminant import OutOfFold, folds_of, log_shares, tune
 from fgvc_fast.heads.folds import canonical_order, evenly
+from fgvc_fast.heads.moments import Span
 
 MARGIN = 0.03
 RAW_WEIGHTS = (0.0, 0.25, 0.5, 1.0)
@@ -37,9 +38,9 @@ def fit_raw_weight(raw: Tensor, crop: Tensor, labels: Tensor, num_classes: int, 
     raw, crop, units, rows = raw[rows], crop[rows], units[rows], torch.arange(len(rows), device=rows.device)
 
     def brier(weight: float) -> Tensor:
-        features = crop.lerp(raw, weight)
-        folds = folds_of(features, labels, len(classes), units, rows)
-        tuning = tune(features, labels, log_shares(labels, len(classes)), folds)
+        span = Span(crop.lerp(raw, weight), rows)
+        folds = folds_of(span, labels, len(classes), units, rows)
+        tuning = tune(span, labels, log_shares(labels, len(classes)), folds)
         return (tuning.logits.softmax(1) - F.one_hot(tuning.labels, len(classes))).square().sum(1)
 
     losses = {weight: brier(weight) for weight in RAW_WEIGHTS}

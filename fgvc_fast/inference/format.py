@@ -164,7 +164,7 @@ def read(folder: str | Path) -> Saved:
 def _assemble(content: dict[str, Any], tensors: dict[str, Tensor]) -> Saved:
     with SkipInit():
         network, classes, crops = rebuild(content), content["classes"], "object" in content["steps"]
-    num_features = network.deciding_classifier(crops).in_features
+    num_features = network.pooled_width(crops)
     if content["format"] < FORMAT:
         predictor = Predictor(network, crops, format2.ClassMeans(num_features, len(classes)))
         tensors = format2.upgrade_tensors(tensors, len(classes))

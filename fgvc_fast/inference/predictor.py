@@ -36,5 +36,5 @@ class Predictor(nn.Module):
     def conclude(self, embedding: Tensor, box: Tensor, found: Tensor, several: Tensor) -> Prediction:
         """The prediction from what the passes gave."""
         logits = self.network.calibrated(self.network.deciding_classifier(self.crops)(embedding))
-        score = self.familiarity(embedding)
+        score = self.familiarity(embedding[:, : self.network.pooled_width(self.crops)])
         return Prediction(logits.softmax(1), box, score < self.familiarity.threshold, score, embedding, found, several)

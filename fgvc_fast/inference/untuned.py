@@ -25,8 +25,7 @@ def untuned_extractor(model: Model) -> Extractor | None:
     crops = False  # unless the localiser needs no training
     if isinstance(network, ThreeBranch) and isinstance(own, ThreeBranch):
         crops = model.predictor.crops
-        if network.readout and own.readout:
-            network.readout.load_state_dict(own.readout.state_dict())
+        network.closed_form_parts().load_state_dict(own.closed_form_parts().state_dict(), strict=False)
         if network.fuse and own.fuse:
             network.fuse.select.bias.data.copy_(own.fuse.select.bias)
     network.eval().place(model.device)

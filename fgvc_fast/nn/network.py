@@ -30,6 +30,7 @@ class Views:
     object_view: Tensor | None = None  # B, 3, side, side
     object: Features | None = None
     tokens: Tensor | None = None  # B, L, T, D: what enters the L tuned blocks, where a recipe has them
+    code: Tensor | None = None  # B, P: those tokens pooled part by part, where a recipe has codewords
     part_boxes: Tensor | None = None  # B, P, 4, in fractions of the source view
 
     def box(self) -> Tensor:
@@ -72,6 +73,7 @@ class Network(nn.Module, ABC):
     branch_weights: dict[str, float]  # every branch, with its loss's weight when it is not the deciding one
     raw_side: int
     choice: Choice | None = None
+    code_width = 0  # how many of an embedding's last columns are `Views.code`
     takes_closeups = False  # whether a small object's view is cut from the photo's own pixels
 
     def __init__(self, backbone: Backbone, classes: int) -> None:
@@ -105,6 +107,10 @@ class Network(nn.Module, ABC):
         layer = self.head(crops)[-1]
         assert isinstance(layer, nn.Linear)
         return layer
+
+    def pooled_width(self, crops: bool) -> int:
+        """How many of an embedding's first columns describe the object as a whole. `unknown` reads only those."""
+        return self.deciding_classifier(crops).in_features - self.code_width
 
     def features(self, views: Views) -> Tensor:
         """What is worth storing of a batch: all that the head needs."""

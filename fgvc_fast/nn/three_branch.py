@@ -4,6 +4,7 @@ Zhang, Wang, Wu and Huang (2023), doi:10.3233/AIC-220187, section 3.4.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fgvc_fast.nn.appm import APPM, PARTS
@@ -15,6 +16,7 @@ from fgvc_fast.nn.network import Choice, Network, Views
 from fgvc_fast.nn.readout import Readout
 from fgvc_fast.nn.sbblock import SBBlock
 from fgvc_fast.nn.tokens import TokenPass
+from fgvc_fast.nn.vlad import VLAD
 from fgvc_fast.recipes import Recipe
 
 FUSION_SHARES = (1, 2)  # SBBlock's blend of raw and object features, until a run fits it
@@ -38,10 +40,12 @@ class ThreeBranch(Network):
         self.taps = not localiser and recipe.localiser in ("aolm", "caolm")
         self.fuse = SBBlock(backbone.num_features, FUSION_SHARES) if crops and recipe.sbblock else None
         self.appm = APPM()
-        self.dropout, self.classifier = nn.Dropout(recipe.dropout), nn.Linear(backbone.num_features, classes)
+        self.vlad = VLAD(backbone.num_features, recipe.codewords) if crops and recipe.codewords else None
+        self.code_width, self.dropout = self.vlad.num_features if self.vlad else 0, nn.Dropout(recipe.dropout)
+        self.classifier = nn.Linear(backbone.num_features + self.code_width, classes)
         self.cell_classifier: nn.Linear | None = None
         self.token_pass = None
-        if crops and (recipe.object_tokens < 1 or recipe.tuned_blocks):
+        if crops and (recipe.object_tokens < 1 or recipe.tuned_blocks or recipe.codewords):
             self.token_pass = TokenPass(backbone, recipe.object_tokens, recipe.tuned_blocks)
 
         self.branch_weights = {"raw": recipe.raw_weight}
@@ -52,6 +56,10 @@ class ThreeBranch(Network):
     def readout(self) -> Readout | None:
         """The localiser's readout, if it has one."""
         return self.localiser.readout if isinstance(self.localiser, CAOLM) else None
+
+    def closed_form_parts(self) -> nn.ModuleList:
+        """What is fitted to the pretrained backbone's features, and takes no gradient step."""
+        return nn.ModuleList(filter(None, [self.readout, self.vlad]))
 
     def follow(self, choice: Choice) -> None:
         super().follow(choice)
@@ -92,12 +100,19 @@ class ThreeBranch(Network):
             shares = torch.tensor([share, 1 - share]).clamp(min=0.005)
             self.fuse.select.bias.copy_(shares.log().repeat_interleave(self.backbone.num_features))
 
-    def _classify(self, pooled: Tensor) -> Tensor:
-        return self.classifier(self.dropout(pooled))
+    def _embedding(self, pooled: Tensor, code: Tensor | None = None) -> Tensor:
+        """A view without a code has the usual one, which is zero."""
+        if not self.vlad:
+            return pooled
+        return F.pad(pooled, (0, self.code_width)) if code is None else torch.cat([pooled, code], 1)
+
+    def _classify(self, embedding: Tensor) -> Tensor:
+        return self.classifier(self.dropout(embedding))
 
     def forward(self, source: Tensor, raw: Features | None = None) -> Views:
         raw = raw or self.backbone(resize(source, self.raw_side))
-        return Views(source, raw, raw.pooled, {"raw": self._classify(raw.pooled)})
+        embedding = self._embedding(raw.pooled)
+        return Views(source, raw, embedding, {"raw": self._classify(embedding)})
 
     def find_object(self, views: Views) -> Tensor:
         assert self.localiser is not None, "this recipe has no localiser"
@@ -127,11 +142,15 @@ class ThreeBranch(Network):
         """The rest of `see_object`, from the tokens that enter the tuned blocks."""
         assert self.token_pass is not None
         views.tokens, pooled = tokens, self.token_pass.leave(self.backbone, tokens)
+        views.code = self.vlad(self.token_pass.patches(self.backbone, tokens)) if self.vlad else None
         nothing = pooled.new_empty(0)
         self._decide(views, Features(pooled, nothing, views.raw.saliency if saliency is None else saliency, nothing))
 
+    def _fused(self, raw: Tensor, seen: Tensor, code: Tensor | None) -> Tensor:
+        return self._embedding(self.fuse(raw, seen) if self.fuse else seen, code)
+
     def _decide(self, views: Views, seen: Features) -> None:
-        views.object, views.embedding = seen, self.fuse(views.raw.pooled, seen.pooled) if self.fuse else seen.pooled
+        views.object, views.embedding = seen, self._fused(views.raw.pooled, seen.pooled, views.code)
         views.logits["object"], views.deciding = self._classify(views.embedding), "object"
 
     def propose_parts(self, views: Views) -> Tensor:
@@ -148,15 +167,24 @@ class ThreeBranch(Network):
             pixels = crop(views.source, boxes, self.part_side)
         else:  # a close-up has detail that the source view lacks
             pixels = crop(views.object_view, boxes_within(boxes, scale_boxes(views.box(), self.margin)), self.part_side)
-        seen = self.backbone(pixels, "part")
-        views.part_boxes, views.logits["parts"] = boxes, self._classify(seen.pooled).unflatten(0, boxes.shape[:2])
+        logits = self._classify(self._embedding(self.backbone(pixels, "part").pooled))
+        views.part_boxes, views.logits["parts"] = boxes, logits.unflatten(0, boxes.shape[:2])
 
     def features(self, views: Views) -> Tensor:
-        """The pooled features (B, V, D) of the raw view and, if it was seen, the object view."""
-        return torch.stack([seen.pooled for seen in (views.raw, views.object) if seen], 1)
+        """Side by side: the pooled features of the raw view and, if it was seen, those of the object and its code."""
+        pooled = [seen.pooled for seen in (views.raw, views.object) if seen]
+        return torch.cat(pooled if views.code is None else [*pooled, views.code], 1)
+
+    def by_view(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The raw view's and the object's pooled features. Where no object was seen, both are the raw view's."""
+        pooled = features.split(self.backbone.num_features, 1)[:2]
+        return pooled[0], pooled[-1]
 
     def embed(self, features: Tensor) -> Tensor:
-        return self.fuse(*features.unbind(1)) if self.fuse and features.shape[1] > 1 else features[:, -1]
+        width = self.backbone.num_features
+        if features.shape[1] == width:
+            return self._embedding(features)
+        return self._fused(*self.by_view(features), features[:, 2 * width :])
 
     def head(self, crops: bool) -> list[nn.Module]:
         return [*filter(None, (self.fuse, self.cell_classifier)), self.classifier]

@@ -37,8 +37,8 @@ class TokenPass(nn.Module):
         plain = isinstance(net, VisionTransformer) and all(map(_is_plain, net.blocks))
         if not plain or net.global_pool != "token" or tuned_blocks > len(net.blocks):
             raise InputError(
-                f"--object-tokens and --tuned-blocks need a plain ViT that pools its class token and has that many "
-                f"blocks, and {backbone.name!r} is not one. Choose another --preset or --backbone."
+                "--object-tokens, --codewords and --tuned-blocks need a plain ViT that pools its class token and has "
+                f"that many blocks, and {backbone.name!r} is not one. Choose another --preset or --backbone."
             )
         self.share, self.split = share, len(net.blocks) - tuned_blocks
         self.readers, self.norm = self._copies(backbone)
@@ -67,6 +67,10 @@ class TokenPass(nn.Module):
             for block in net.blocks[self.split : -1]:
                 entering.append(block(entering[-1]))
         return torch.stack(entering, 1)
+
+    def patches(self, backbone: Backbone, tokens: Tensor) -> Tensor:
+        """Of `enter`'s tokens, the patches (B, T, D) before the last two blocks, which trade detail for context."""
+        return tokens[:, max(0, tokens.shape[1] - 2), backbone.net.num_prefix_tokens :]
 
     def leave(self, backbone: Backbone, tokens: Tensor) -> Tensor:
         """Their pooled features (B, D)."""

@@ -100,7 +100,7 @@ class _Trials:
         choice = Choice(way=way, raw_side=self.network.raw_side, least_peak=least_peak)
         self.network.follow(choice)
         seen = self.extractor.features(self.photos, f"Trying crops {_WAYS[way]}", maps)
-        raw, crop = seen.features.to(self.extractor.device)[:, [0, -1]].unbind(1)
+        raw, crop = self.network.by_view(seen.features.to(self.extractor.device))
         share = fit_raw_weight(raw, crop, *self.task) if self.network.fuse else 0
         crop_alone = out_of_fold(crop, *self.task)
         blended = out_of_fold(crop.lerp(raw, share), *self.task) if share else crop_alone

@@ -94,7 +94,7 @@ def _frozen_stage(learn: "FgvcLearner", extractor: Extractor, *, steps_follow: b
 
 def _fit_blend(learn: "FgvcLearner", extracted: Extracted, photos: Sequence[Photo]) -> None:
     network = learn.network
-    if isinstance(network, ThreeBranch) and network.choice and extracted.features.shape[1] > 1 and not learn.fitted:
+    if isinstance(network, ThreeBranch) and network.choice and learn.crops and not learn.fitted:
         head.fit_raw_share(network, extracted, photos, list(learn.dls.vocab))
 
 

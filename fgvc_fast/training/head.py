@@ -38,7 +38,7 @@ def to_bank(embeddings: Tensor, photos: Sequence[Photo], classes: list[str] | No
 
 def fit_raw_share(network: ThreeBranch, extracted: Extracted, photos: Sequence[Photo], classes: list[str]) -> None:
     """Start SBBlock from the blend of the two views that classifies best out of fold."""
-    raw, crop = extracted.features.to(network.temperature.device).unbind(1)
+    raw, crop = network.by_view(extracted.features.to(network.temperature.device))
     bank = to_bank(crop, photos, classes)
     network.set_raw_share(fit_raw_weight(raw, crop, bank.labels, len(classes), bank.units))
 
@@ -77,9 +77,10 @@ def fit_temperature(extractor: Extractor, extracted: Extracted, labels: Tensor) 
         temperature.fill_(math.exp(log_temperature))
 
 
-def fit_unknown(bank: Bank, memorised: bool) -> Unknown:
-    """What flags photos unlike those of the bank."""
-    unknown, training = Unknown(bank.embeddings.shape[1]).to(bank.embeddings.device), bank.training
+def fit_unknown(bank: Bank, width: int, memorised: bool) -> Unknown:
+    """What flags photos unlike those of the bank, by the first `width` columns of their embeddings."""
+    bank = bank._replace(embeddings=bank.embeddings[:, :width])
+    unknown, training = Unknown(width).to(bank.embeddings.device), bank.training
     unknown.fit(training.embeddings, training.labels, training.units, bank.held_out, memorised)
     return unknown
 

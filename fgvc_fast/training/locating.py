@@ -1,8 +1,8 @@
-"""The stage that readies the localiser. It remembers a choice, so that a few mended labels move no crop."""
+"""The stage that readies the localiser and the codewords. It remembers both, so a few mended labels move no crop."""
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from fgvc_fast.nn.three_branch import ThreeBranch
 from fgvc_fast.progress import say
 from fgvc_fast.recipes import Recipe
 from fgvc_fast.training.choosing import choice_sample, choose, tell
+from fgvc_fast.training.tokens import Stored, finish_tokens
 
 READOUT_PHOTOS = 128
 SAME = 0.8  # of a sample's photos and labels, for an earlier choice to hold
@@ -45,20 +46,38 @@ def fit_localiser(
     assert network.readout is not None
     hints = sorted((photo.digest, photo.box) for photo in train if photo.has_box and recipe.box_hints)
     asked = recipe.find_by, recipe.box_hints, hints, recipe.raw_size, recipe.sbblock, may_skip, network.settings(True)
-    memory, chosen_on = extractor.store(f"choice {asked}", crops=False), choice_sample(train)
+    pooling = recipe.codewords, recipe.tuned_blocks
+    memory, chosen_on = extractor.store(f"choice {asked} {pooling}", crops=False), choice_sample(train)
+    fitted = network.closed_form_parts()
     if may_recall and (made := _recall(memory, chosen_on, photos)):
         say(f"As an earlier run on nearly these photos and labels chose and measured: {tell(made[0])}")
     else:
-        trial = choose(extractor, network, train, recipe, photos.typical_side, may_skip)
-        made = trial.choice, trial.raw_share, list(trial.readout.values())
+        trying = replace(extractor, keep_tokens=True) if network.vlad else extractor
+        trial = choose(trying, network, train, recipe, photos.typical_side, may_skip)
         say(tell(trial.choice))
+        network.readout.load_state_dict(trial.readout)
+        network.follow(trial.choice)
+        fit_codewords(extractor, network, train)
+        made = trial.choice, trial.raw_share, list(fitted.state_dict().values())
         about = {"choice": asdict(trial.choice), "raw_share": trial.raw_share, "photos": _marks(chosen_on)}
         for photo in chosen_on[:_FILED_UNDER]:
             memory.put(photo, [torch.frombuffer(bytearray(json.dumps(about).encode()), dtype=torch.uint8), *made[2]])
     choice, raw_share, state = made
-    network.readout.load_state_dict(dict(zip(network.readout.state_dict(), state, strict=True)))
+    fitted.load_state_dict(dict(zip(fitted.state_dict(), state, strict=True)))
     network.set_raw_share(raw_share)
     return choice
+
+
+def fit_codewords(extractor: Extractor, network: ThreeBranch, train: Sequence[Photo]) -> None:
+    """Fit any that are unfitted to the tokens of the choice's sample. Its features are finished from those tokens."""
+    if not (network.vlad and network.token_pass and extractor.steps.crops) or network.vlad.fitted:
+        return
+    photos = choice_sample(train)
+    seen = Stored(photos, replace(extractor, keep_tokens=True).features(photos, "Finding the parts"))
+    patches = network.token_pass.patches(network.backbone, seen.extracted.tokens)
+    _, pooled = network.by_view(seen.extracted.features)
+    network.vlad.fit(patches.to(extractor.device), pooled.to(extractor.device))
+    extractor.remember(*finish_tokens(extractor, seen))
 
 
 def _marks(photos: Sequence[Photo]) -> dict[str, int]:

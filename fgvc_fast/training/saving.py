@@ -64,8 +64,9 @@ def to_saved(learn: "FgvcLearner", extractor: Extractor, *, hurried: bool = Fals
     held_out = head.to_bank(extractor.embed(predicting.features(valid, "Validating")), valid, None)
     bank = bank.updated(held_out)
     whole = not hurried and (not learn.start or learn.start.complete or stages.earlier_bank(learn))
+    unknown = head.fit_unknown(bank, learn.network.pooled_width(learn.crops), memorised=learn.tuned)
     return Saved(
-        Predictor(learn.network, learn.crops, head.fit_unknown(bank, memorised=learn.tuned)),
+        Predictor(learn.network, learn.crops, unknown),
         learn.recipe,
         classes,
         extractor.side,

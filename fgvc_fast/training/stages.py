@@ -20,7 +20,7 @@ from fgvc_fast.nn.three_branch import ThreeBranch
 from fgvc_fast.runtime.execution import Execution
 from fgvc_fast.training import head
 from fgvc_fast.training.distributed import broadcast, broadcast_state
-from fgvc_fast.training.locating import fit_localiser
+from fgvc_fast.training.locating import fit_codewords, fit_localiser
 
 if TYPE_CHECKING:
     from fgvc_fast.training.learner import FgvcLearner
@@ -33,13 +33,15 @@ def free_memory() -> None:
 
 
 def find_objects(learn: "FgvcLearner", extractor: Extractor, *, may_recall: bool) -> Extractor:
-    """Fit the localiser, unless that has been done. Gives the extractor for the steps that are then active."""
+    """Fit the localiser and the codewords, unless that has been done. Gives the extractor for the steps then active."""
     network = learn.network
-    if not isinstance(network, ThreeBranch) or not network.readout or network.readout.fitted:
+    if not isinstance(network, ThreeBranch) or all(part.fitted for part in network.closed_form_parts()):
         return extractor
-    may_skip = not extractor.steps.custom and not network.token_pass
-    choice = fit_localiser(extractor, network, learn.photos, learn.recipe, may_skip=may_skip, may_recall=may_recall)
-    extractor = follow(learn, extractor, broadcast(choice))
+    if network.readout and not network.readout.fitted:
+        may_skip = not extractor.steps.custom and not network.token_pass
+        choice = fit_localiser(extractor, network, learn.photos, learn.recipe, may_skip=may_skip, may_recall=may_recall)
+        extractor = follow(learn, extractor, broadcast(choice))
+    fit_codewords(extractor, network, learn.dls.train.items)  # where the localiser is a user's, or an earlier run's
     broadcast_state(network)
     return extractor
 

@@ -32,9 +32,8 @@ class Stored(NamedTuple):
 def _packed(extracted: Extracted, rows: list[int] | slice) -> Tensor:
     """The raw view's pooled features, then the object's tokens (B, L, 1 + T, D), for each tuned block."""
     tokens = extracted.tokens[rows]
-    return torch.cat(
-        [extracted.features[rows, None, :1].to(tokens.dtype).expand(-1, tokens.shape[1], -1, -1), tokens], 2
-    )
+    raw = extracted.features[rows, None, None, : tokens.shape[3]]
+    return torch.cat([raw.to(tokens.dtype).expand(-1, tokens.shape[1], -1, -1), tokens], 2)
 
 
 class _OnTokens(nn.Module):
@@ -86,7 +85,7 @@ def finish_tokens(extractor: Extractor, stored: Stored) -> Stored:
     network = extractor.network
     assert isinstance(network, ThreeBranch)
     model, features = _OnTokens(network).eval(), stored.extracted.features.clone()
-    with executing(extractor.execution), progress("Tuned features", len(features)) as bar:
+    with executing(extractor.execution), progress("Finishing the features", len(features)) as bar:
         for start in range(0, len(features), 16):
             rows = slice(start, start + 16)
             features[rows] = network.features(model(_packed(stored.extracted, rows).to(extractor.device)))

@@ -9,9 +9,9 @@ from sklearn.covariance import EmpiricalCovariance
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from fgvc_fast.heads.calibration import fit_log_temperature, fit_offsets
-from fgvc_fast.heads.discriminant import OutOfFold, discriminant, fit_classifier, out_of_fold
+from fgvc_fast.heads.discriminant import OutOfFold, discriminant, fit_classifier, fit_smoothed, out_of_fold
 from fgvc_fast.heads.folds import canonical_order, split
-from fgvc_fast.heads.moments import Moments
+from fgvc_fast.heads.moments import Moments, Span
 from fgvc_fast.heads.selection import clearly_better, fit_raw_weight
 from fgvc_fast.heads.suspects import rank_suspects
 
@@ -42,6 +42,23 @@ def test_the_discriminant_matches_scikit_learn(shrinkage):
     moments = Moments(features, labels, 5, torch.arange(300))
     logits = F.linear(features, *discriminant(moments, moments.factor(shrinkage), noise=12))
     assert logits.softmax(1).numpy() == pytest.approx(reference.predict_proba(features.double()), abs=2e-3)
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_fitting_in_the_rows_span_gives_the_same_classifiers(copies, monkeypatch):
+    features, labels = clusters(240, width=150, apart=0.3)
+    rows, units = torch.arange(40).repeat(copies), torch.arange(40).repeat(copies)
+    task = features[rows], labels[rows], 5
+
+    def answers():
+        layers = fit_classifier(*task, units)[:2], fit_smoothed(*task, 0.1)
+        return [F.linear(features, *layer).softmax(1) for layer in layers], out_of_fold(*task, units).confidence
+
+    assert Span(task[0], torch.arange(len(rows))).coordinates.shape[1] == len(rows)
+    narrow = answers()
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    assert Span(task[0], torch.arange(len(rows))).basis is None
+    torch.testing.assert_close(narrow, answers(), atol=5e-3, rtol=0)
 
 
 def test_confidence_matches_accuracy_on_new_rows_though_features_outnumber_photos():

@@ -1,5 +1,6 @@
 """The preset `cpu`: the token pass against the plain one, tuning on stored tokens, and bf16 with its close calls."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -90,7 +91,27 @@ def test_tuning_changes_only_the_copied_blocks_and_is_dropped_unless_it_wins(tab
 
     dropped = run_judged(table, tmp_path / "dropped", False)
     assert "Tuning is dropped" in capsys.readouterr().err and not load(dropped.run_folder).saved.tuned
+    frozen = tiny_run(table, tmp_path / "frozen again", **CPU | {"epochs": 0})  # on the very same stored features
     assert differing(weights_of(frozen), weights_of(dropped)) == []
+
+
+@pytest.mark.parametrize("epochs", [0, 2])
+def test_fitting_the_codewords_repeats_no_pass_and_stores_what_a_pass_gives(table, tmp_path, monkeypatch, epochs):
+    monkeypatch.setenv("FGVC_CACHE", str(tmp_path / "cache"))
+    with mock.patch.object(TokenPass, "enter", autospec=True, side_effect=TokenPass.enter) as entered:
+        learn = tiny_run(
+            table, tmp_path / "run", **CPU | {"epochs": epochs, "find_by": "saliency", "precision": "fp32"}
+        )
+    assert sum(len(call.args[2]) for call in entered.call_args_list) == 40
+    extractor, photos = learn.extractor(), learn.dls.train.items
+    stored, fresh = (replace(extractor, stored=on).features(photos, "").features for on in (True, False))
+    torch.testing.assert_close(stored, fresh, atol=5e-3, rtol=0)
+    assert stored[:, -learn.network.code_width :].std(0).mean() > 0.01
+
+
+def test_a_start_from_a_run_without_codewords_fits_them(table, tmp_path):
+    tiny_run(table, tmp_path / "first", **CPU | {"epochs": 0, "codewords": 0})
+    assert tiny_run(table, tmp_path / "second", start=tmp_path / "first", **CPU | {"epochs": 0}).network.vlad.fitted
 
 
 def test_tuning_on_tokens_resumes(table, tmp_path):
