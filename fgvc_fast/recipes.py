@@ -50,7 +50,7 @@ class Recipe:
     codewords: int = option(
         0, "ViT: the classifier also reads the object's tokens pooled into this many parts (VLAD)", least=0, most=128
     )
-    predict_bf16: bool = option(False, "on a CPU with native bf16, predict in it and redo the close calls in fp32")
+    predict_int8: bool = option(False, "ViT: on a CPU, predict in 8 bits and make the close calls again in fp32")
 
     layer: str | None = option(None, "dmcfn: the layer that the fine networks pool; the stride-16 stage by default")
     pooling: str = option(
@@ -114,7 +114,7 @@ class RecipeKeywords(TypedDict, total=False):
     object_tokens: float
     tuned_blocks: int
     codewords: int
-    predict_bf16: bool
+    predict_int8: bool
     layer: str | None
     pooling: str
     fusion: str
@@ -168,10 +168,10 @@ PRESETS = {
         backbone=_VIT_S,
         size=224,
         parts=0,
-        object_tokens=0.6,
+        object_tokens=0.67,
         tuned_blocks=4,
         codewords=64,
-        predict_bf16=True,
+        predict_int8=True,
         backbone_lr=0.2,
         frozen_groups=5,
     ),

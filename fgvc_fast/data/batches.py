@@ -49,6 +49,11 @@ class Batch:
     def __getitem__(self, rows: slice) -> "Batch":
         return Batch(self.items[rows], self.views[rows], self.pixels[rows])
 
+    def take(self, rows: list[int]) -> "Batch":
+        """Those items."""
+        views = [self.views[row] for row in rows] if self.views else []
+        return Batch([self.items[row] for row in rows], views, self.pixels[rows])
+
     def closeups(
         self,
         photo_of: Callable[[Any], tuple[Item, int]] = file_of,

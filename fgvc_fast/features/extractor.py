@@ -1,7 +1,7 @@
 """A network's features of labelled photos, computed once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -152,7 +152,7 @@ class Extractor:
         self.network.eval()
         view_of, places = partial(cached_view, ViewCache(self.side)), iter(todo)
         batches = read_batches((photos[row] for row in todo), view_of, self.side, self.batch_size, self.device)
-        with executing(self.execution), progress(title, len(todo)) as bar:
+        with executing(replace(self.execution, packed={})), progress(title, len(todo)) as bar:
             for batch, outputs in run_batches(step, batches):
                 for photo, *values in zip(batch.items, *outputs, strict=True):
                     store.put(photo, values)

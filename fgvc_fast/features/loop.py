@@ -15,7 +15,7 @@ def pass_batch_size(device: torch.device, raw_side: int) -> int:
     """Photos in a batch without gradients. A CPU is fastest with as many as fit its cache."""
     if device.type != "cpu":
         return 32
-    return 8 if raw_side <= 168 else 4
+    return 16 if raw_side <= 168 else 4
 
 
 def run_batches(step: Step, batches: Iterable[Batch]) -> Iterator[tuple[Batch, list[Tensor]]]:

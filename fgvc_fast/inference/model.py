@@ -1,6 +1,5 @@
 """A saved model at work."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -9,7 +8,7 @@ from typing import Any, Protocol, Unpack, runtime_checkable
 
 import pandas as pd
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fgvc_fast.data.batches import Batch, file_of, read_batches
 from fgvc_fast.data.images import Item, View
@@ -17,10 +16,11 @@ from fgvc_fast.data.photo import Photo
 from fgvc_fast.errors import InputError
 from fgvc_fast.features.extractor import Extractor, Steps
 from fgvc_fast.features.loop import run_batches
+from fgvc_fast.inference.first_try import FirstTry, as_asked, in_int8
 from fgvc_fast.inference.format import Saved, read
 from fgvc_fast.inference.hub import local_folder
 from fgvc_fast.inference.predicting import stream_frames
-from fgvc_fast.inference.predictor import Prediction, Predictor
+from fgvc_fast.inference.predictor import Prediction
 from fgvc_fast.options import (
     ComputeKeywords,
     ComputeOptions,
@@ -31,11 +31,9 @@ from fgvc_fast.options import (
     sort_options,
     takes,
 )
+from fgvc_fast.progress import say
 from fgvc_fast.runtime.execution import Execution, executing
-from fgvc_fast.runtime.graphs import Replayed
 from fgvc_fast.runtime.precision import choose_device, half_type
-
-CLOSE_CALL = 0.5  # a second class with this share of the first one's probability could be ahead in fp32
 
 
 @takes(ComputeOptions)
@@ -53,15 +51,6 @@ def load(run: str | Path, **options: Unpack[ComputeKeywords]) -> "Model":
     return Model(read(folder), ComputeOptions(**compute), folder)
 
 
-def _in_half(predictor: Predictor, half: torch.dtype) -> Predictor:
-    """Convert the backbone's weights once, where autocast would convert them at every pass."""
-    for part in predictor.network.pretrained_parts():
-        for layer in part.modules():
-            if isinstance(layer, nn.Conv2d | nn.Linear):
-                layer.to(half)
-    return predictor
-
-
 class Model:
     """What `load` returns. `classes`, `recipe` and `history` describe it."""
 
@@ -73,11 +62,16 @@ class Model:
         network.place(self.device)
         self.compute, self.ranks = compute, saved.ranks
         self.class_shares = (network.log_prior / network.temperature).softmax(0).cpu()  # of the training data
-        self.execution = Execution(half_type(compute.precision, self.device, False, False), compute.compile)
+        self.execution = Execution(half_type(compute.precision, self.device, False, False), compute.compile, packed={})
         self.extractor = Extractor(
             Steps(network, self.predictor.crops), saved.source_side, Execution(self.execution.half)
         )
         self.batch_size = self.extractor.batch_size
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is made again on first use: oneDNN's weights can be neither copied nor pickled."""
+        state = {name: value for name, value in vars(self).items() if name != "_first_try"}
+        return state | {"execution": replace(self.execution, packed={})}
 
     @property
     def fitting_extractor(self) -> Extractor:
@@ -85,14 +79,11 @@ class Model:
         return replace(self.extractor, execution=Execution(half_type(self.compute.precision, self.device, True, False)))
 
     @cached_property
-    def _first_try(self) -> tuple[Predictor, Execution, Callable[[Tensor], Sequence[Tensor]]]:
-        """The predictor that meets every photo, how it runs, and its replay."""
-        execution, predictor = self.execution, self.predictor
-        if self.recipe.predict_bf16 and not execution.half:
-            execution = replace(execution, half=self.fitting_extractor.execution.half)
-        if execution.half:
-            predictor = _in_half(copy.deepcopy(predictor), execution.half)
-        return predictor, execution, Replayed(predictor) if self.compute.graphs else predictor
+    def _first_try(self) -> FirstTry:
+        compute, half = self.compute, self.fitting_extractor.execution.half
+        may_round = self.device.type == "cpu" and compute.precision == "auto" and not compute.compile
+        rounded = in_int8(self.predictor, self.execution, half) if self.recipe.predict_int8 and may_round else None
+        return rounded or as_asked(self.predictor, self.execution, compute.graphs)
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Prediction:
@@ -100,18 +91,24 @@ class Model:
         return self._predict(Batch([None] * len(pixels), [], pixels.to(self.device)), file_of)
 
     def _predict(self, batch: Batch, photo_of: Callable[[Any], tuple[Item, int]]) -> Prediction:
-        predictor, execution, replayed = self._first_try
-        closeups = batch.closeups(photo_of) if predictor.network.takes_closeups and predictor.crops else None
-        with executing(execution):
-            found = Prediction(*(predictor(batch.pixels, closeups) if closeups else replayed(batch.pixels)))
-        if execution != self.execution:
-            first, second = found.probabilities.topk(2).values.T
-            for row in (second > CLOSE_CALL * first).nonzero().flatten().tolist():
-                one = batch[row : row + 1]
-                with executing(self.execution):
-                    for column, exact in zip(found, self.predictor(one.pixels, one.closeups(photo_of)), strict=True):
-                        column[row] = exact[0]
-        return found
+        first = self._first_try
+        closeups = batch.closeups(photo_of) if self.predictor.network.takes_closeups and self.predictor.crops else None
+        with executing(first.execution):
+            found = Prediction(*(first.predictor(batch.pixels, closeups) if closeups else first.replayed(batch.pixels)))
+        if not first.inexact:
+            return found
+        tried = found.probabilities.clone()
+        if rows := first.close_calls(tried):
+            close = batch.take(rows)
+            with executing(self.execution):
+                for column, exact in zip(found, self.predictor(close.pixels, close.closeups(photo_of)), strict=True):
+                    column[rows] = exact
+        first.audit(tried, found.probabilities)
+        if first.trusted:
+            return found
+        say("8 bits change too many of these labels; going on in fp32.")
+        self._first_try = as_asked(self.predictor, self.execution, graphs=False)
+        return self._predict(batch, photo_of)
 
     def batches(
         self,

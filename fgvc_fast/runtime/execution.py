@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ class Execution:
     half: torch.dtype | None = None  # the type that the backbone autocasts to
     compiled: bool = False
     replay: Callable[..., Any] | None = None  # gives a training pass's result from a CUDA graph, or None
+    packed: dict | None = field(default=None, compare=False)  # oneDNN's copies of weights that will not change
 
 
 _current: ContextVar[Execution] = ContextVar("execution")

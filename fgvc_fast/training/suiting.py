@@ -12,7 +12,7 @@ from fgvc_fast.recipes import PRESETS, Recipe
 _SUITS_TOKENS = {
     *("size", "raw_size", "find_by", "box_hints", "margin", "object_tokens", "tuned_blocks", "codewords"),
     *("epochs", "freeze_epochs", "batch_size", "lr", "backbone_lr", "weight_decay", "label_smoothing"),
-    *("predict_bf16", "seed"),
+    *("predict_int8", "seed"),
 }
 LEAST_TUNED = 200  # photos; with fewer, validation cannot show that tuning helps
 _PASS_GFLOP = 13  # of the preset `cpu` on one photo, with its share of the choice

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fgvc_fast.callbacks.crops import ObjectCrop, PartCrops
 from fgvc_fast.callbacks.hold import HoldLocaliser
+from fgvc_fast.callbacks.metrics import PCP
 from fgvc_fast.data.loaders import PhotoLoader, PhotoLoaders
 from fgvc_fast.data.photo import Photo
 from fgvc_fast.features.extractor import Extracted, Extractor
@@ -19,7 +20,7 @@ from fgvc_fast.nn.three_branch import ThreeBranch
 from fgvc_fast.progress import progress
 from fgvc_fast.runtime.execution import executing
 
-MOST_PHOTOS, MOST_VALID = 4000, 1000  # are tuned and judged on, since their tokens stay in memory: 2.5 GB for `cpu`
+MOST_PHOTOS, MOST_VALID = 4000, 1000  # are tuned and judged on, since their tokens stay in memory: 2.7 GB for `cpu`
 
 
 class Stored(NamedTuple):
@@ -64,19 +65,20 @@ class _TokenLoader(PhotoLoader):
 @contextmanager
 def on_tokens(learn: Learner, train: Stored, valid: Stored) -> Iterator[None]:
     """Within this block the Learner's batches are these photos' stored tokens."""
-    dls, model = learn.dls, learn.model
+    dls, model, metrics = learn.dls, learn.model, learn.metrics
     shuffled = _TokenLoader(
         dls.train_ds.with_items(train.photos), dls.train.bs, shuffle=True, drop_last=True, num_workers=0
     )
     plain = _TokenLoader(dls.valid_ds.with_items(valid.photos), dls.valid.bs, num_workers=0)
     shuffled.stored, plain.stored = train.extracted, valid.extracted
     learn.dls, learn.model = PhotoLoaders(shuffled, plain, device=dls.device), _OnTokens(model)
+    learn.metrics = [metric for metric in metrics if not isinstance(metric, PCP)]
     try:
         with learn.removed_cbs([cb for cb in learn.cbs if isinstance(cb, ObjectCrop | PartCrops | HoldLocaliser)]):
             yield
     finally:
         dls.set_batch_size(shuffled.bs)
-        learn.dls, learn.model = dls, model
+        learn.dls, learn.model, learn.metrics = dls, model, metrics
 
 
 @torch.no_grad()

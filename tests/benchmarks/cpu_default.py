@@ -1,7 +1,8 @@
 """The call with no settings on a CPU, beside the probe. Run it on idle cores.
 
-python tests/benchmarks/cpu_default.py DATA RUN training accuracy probe_accuracy prediction commands fast_paths
+python tests/benchmarks/cpu_default.py DATA RUN training accuracy labels_kept prediction
 
+The other sections are probe_accuracy, commands and fast_paths.
 `training` writes the run folder RUN and the cache RUN.cache, which the other sections read. DATA has a test split.
 """
 
@@ -25,9 +26,14 @@ from PIL import JpegImagePlugin
 
 import fgvc_fast
 from fgvc_fast.data import batches
+from fgvc_fast.data.photo import as_photos
+from fgvc_fast.data.prepare import prepare
 from fgvc_fast.data.sources import read_source
+from fgvc_fast.heads.discriminant import fit_classifier
+from fgvc_fast.nn.backbone import Backbone
 from fgvc_fast.options import DataOptions
 from fgvc_fast.runtime import onednn
+from fgvc_fast.runtime.execution import Execution, executing
 
 HAS_BF16 = torch.cpu._is_avx512_bf16_supported()
 PROBE = Probe()
@@ -90,19 +96,28 @@ def probe_accuracy(data, _run):
 
 
 def prediction(data, run, count=96):
-    """Photos a second on a folder. Where the CPU has bf16: also with it hidden, and the share of labels it keeps."""
+    """Photos a second on a folder. Where the CPU has bf16: also the probe's in it, and ours with it hidden."""
     folder, paths = some_test_photos(data, count)
-    model, exact = (fgvc_fast.load(run, device="cpu") for _ in range(2))
+    model, other = (fgvc_fast.load(run, device="cpu") for _ in range(2))
     works = {"probe": partial(PROBE.features, paths), "predict": partial(model.predict, folder)}
     if HAS_BF16:
         works["probe_bf16"] = partial(Probe(half=True).features, paths)
-        works["bf16_hidden"] = under(without_bf16(), partial(exact.predict, folder))
+        works["bf16_hidden"] = under(without_bf16(), partial(other.predict, folder))
     figures = {name: count / spent for name, spent in in_turns(works).items()}
-    if HAS_BF16:
-        paths = rows(data, test=True).path
-        labels = fgvc_fast.load(run, device="cpu", precision="fp32").predict(paths).label
-        figures["labels_kept"] = (model.predict(paths).label == labels).mean()
     return figures | {"ratio": figures["predict"] / figures["probe"]}
+
+
+def labels_kept(data, run):
+    """`predict` on the test photos beside fp32, whose answers `accuracy` has stored."""
+    table, model = prepare(data).table, fgvc_fast.load(run, device="cpu")
+    test = table[table.split == "test"]
+    exact = torch.cat([part.probabilities for part in model.stored_predictions(as_photos(test), "fp32")]).argmax(1)
+    labels = model.predict(list(test.path)).label.to_numpy()
+    return {
+        "kept": (labels == np.array(model.classes)[exact]).mean(),
+        "accuracy": (labels == test.label).mean(),
+        "gave_way": not model._first_try.inexact,
+    }
 
 
 def commands(data, run, count=90):
@@ -132,6 +147,12 @@ def commands(data, run, count=90):
     return figures
 
 
+def training_pass(backbone):
+    """Forward and backward in bf16, at the object view's size in `fast`."""
+    with executing(Execution(torch.bfloat16)):
+        backbone(torch.rand(4, 3, 336, 336)).pooled.sum().backward()
+
+
 def fast_paths(data, run, count=48):
     """How many times as long the work takes with each hand-written path off. Those that this CPU lacks are left out."""
     folder, large = some_test_photos(data, count)[0], large_photos(data).path[:24]
@@ -150,11 +171,16 @@ def fast_paths(data, run, count=48):
             under(mock.patch("fgvc_fast.inference.format.SkipInit", nullcontext), work),
         ),
     }
+    wide = torch.randn(1300, network.classifier.in_features), torch.arange(1300) % 50, 50, torch.arange(1300)
+    paths["span"] = (work := partial(fit_classifier, *wide)), under(patch(torch.Tensor, "is_cpu", False), work)
+    paths["int8"] = small, in_fp32
     if HAS_BF16:
-        paths["bf16"] = small, in_fp32
-        paths["bf16_attention"] = small, under(patch(onednn, "_suits_attention", lambda *_: False), small)
-    if onednn.linear_gains():
-        paths["onednn_linear"] = in_fp32, under(patch(onednn, "linear_gains", lambda: False), in_fp32)
+        in_bf16 = partial(fgvc_fast.load(run, device="cpu", precision="bf16").predict, folder)
+        paths |= {"bf16": (in_bf16, in_fp32), "int8_beside_bf16": (small, in_bf16)}
+        work = partial(training_pass, Backbone(model.recipe.backbone))
+        paths["bf16_attention"] = work, under(patch(onednn, "_suits_attention", lambda *_: False), work)
+    if onednn.linear_gains(torch.float32):
+        paths["onednn_linear"] = in_fp32, under(patch(onednn, "linear_gains", lambda _: False), in_fp32)
     timed = {name: in_turns({"on": on, "off": off}) for name, (on, off) in paths.items()}
     return {name: times["off"] / times["on"] for name, times in timed.items()}
 

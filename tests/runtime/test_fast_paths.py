@@ -41,12 +41,26 @@ def test_bf16_attention_and_its_gradients_match_float64(options):
 @pytest.mark.parametrize(("half", "tolerance"), [(None, 1e-5), (torch.bfloat16, 0.03)])
 @pytest.mark.parametrize("family", ["test_vit", "test_convnext", "EVA-02", "BEiT", "Swin", "SwinV2"])
 def test_a_pass_through_onednn_gives_timms_own_features(family, half, tolerance, tmp_path, monkeypatch):
-    monkeypatch.setattr("fgvc_fast.runtime.onednn.linear_gains", lambda: True)
+    if half is None:
+        monkeypatch.setattr("fgvc_fast.runtime.onednn.linear_gains", lambda dtype: True)
     backbone = Backbone(tiny_name(family, tmp_path)).eval()
     images = torch.rand(3, 3, *[backbone.fit_side(96)] * 2)
     expected = backbone.net((images - backbone.mean) / backbone.deviation)
-    with torch.no_grad(), executing(Execution(half)):
-        assert gap(backbone(images).pooled, expected) < tolerance
+    for packed in (None, {}):
+        with torch.no_grad(), executing(Execution(half, packed=packed)):
+            assert gap(backbone(images).pooled, expected) < tolerance
+
+
+@torch.no_grad()
+def test_a_weight_is_packed_once_and_again_after_a_change(monkeypatch):
+    monkeypatch.setattr("fgvc_fast.runtime.onednn.linear_gains", lambda dtype: True)
+    layer, tokens, packed = torch.nn.Linear(8, 5), torch.randn(2, 3, 8), {}
+    for count in (1, 2):
+        with executing(Execution(packed=packed)), onednn_products(CPU):
+            found = layer(tokens), layer(tokens[:1])
+        torch.testing.assert_close(found, (layer(tokens), layer(tokens[:1])))
+        assert len(packed) == count
+        layer.weight += 1
 
 
 def test_a_callers_own_autocast_wins():

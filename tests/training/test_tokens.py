@@ -1,4 +1,4 @@
-"""The preset `cpu`: the token pass against the plain one, tuning on stored tokens, and bf16 with its close calls."""
+"""The preset `cpu`: the token pass against the plain one, the codewords, and tuning on stored tokens."""
 
 from dataclasses import replace
 from unittest import mock
@@ -129,12 +129,3 @@ def test_a_short_budget_gives_the_frozen_model_and_a_cnn_is_refused(table, tmp_p
     assert "--minutes leaves no time for it" in capsys.readouterr().err
     with pytest.raises(InputError, match="need a plain ViT"):
         tiny_run(table, tmp_path / "cnn", preset="cpu")
-
-
-def test_bf16_is_used_where_native_and_close_calls_are_made_in_fp32(table, tmp_path, monkeypatch):
-    tiny_run(table, tmp_path, **CPU | {"epochs": 0, "precision": "fp32", "size": 64})
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
-    photos = table.parent / "photos/test"
-    fast, exact = (load(tmp_path, precision=name, device="cpu").predict(photos, top_k=2) for name in ("auto", "fp32"))
-    redone = (fast.confidence - exact.confidence).abs() < 1e-5
-    assert redone[fast.confidence_2 > 0.5 * fast.confidence].all() and redone.any() and not redone.all()
