@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import fgvc_fast
 from fgvc_fast.errors import InputError
@@ -27,6 +27,9 @@ from fgvc_fast.options.fields import Function
 from fgvc_fast.options.scoring import LabelOptions
 from fgvc_fast.progress import say
 from fgvc_fast.recipes import PRESETS, Recipe
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 Argument = tuple[str, dict[str, Any]]
 _COMMANDS: dict[str, tuple[Callable[..., int | None], tuple[Argument | type, ...]]] = {}
@@ -123,20 +126,27 @@ def evaluate(run: str, data: str, as_json: bool, **options: Any) -> None:
 
 @command("predict", RUN, INPUTS, PredictOptions, PathOptions, ComputeOptions)
 def predict(run: str, inputs: list[str], **options: Any) -> None:
-    """Label photos, folders or tables of paths, and write a table or sort copies into folders."""
+    """Label photos, folders or tables of paths, and print the answers, write a table or sort copies into folders."""
     places = [options[name] for name in ("out", "sort_into") if name in options]
-    if not places:
-        raise InputError("Say where the answers go: --out TABLE, --sort-into FOLDER or both.")
     _refuse_mistyped(inputs)
     compute, wanted, reading = sort_options(options, ComputeOptions, PredictOptions, PathOptions)
     rows, unread, first = 0, 0, ""
     for frame in fgvc_fast.load(run, **compute).stream(inputs, **wanted, **reading):
+        if not places:
+            _print_answers(frame)
         rows, unread = rows + len(frame), unread + int(frame.error.count())
         first = first or f"{frame.path.iloc[0]}: {frame.error.iloc[0]}"
     if unread == rows:
         raise InputError(f"No photo could be read. The first of {rows:,} is {first}.")
     failed = f" {unread:,} more could not be read." if unread else ""
-    say(f"Labelled {rows - unread:,} photo{'s' * (rows - unread != 1)}, in {' and '.join(places)}.{failed}")
+    where = f", in {' and '.join(places)}." if places else ". --out TABLE keeps every column."
+    say(f"Labelled {rows - unread:,} photo{'s' * (rows - unread != 1)}{where}{failed}")
+
+
+def _print_answers(frame: "DataFrame") -> None:
+    for row, failed in zip(frame.itertuples(), frame.error.notna(), strict=True):
+        answer = row.error if failed else f"{row.label} ({row.confidence:.0%}{', unknown' if row.unknown else ''})"
+        print(f"{row.path}: {answer}")
 
 
 @command(

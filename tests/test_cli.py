@@ -95,6 +95,15 @@ def test_predict_writes_a_row_for_every_input(fgvc, trained, table):
     assert len(json.loads(found.embedding[0])) == trained.network.classifier.in_features
 
 
+def test_predict_prints_the_answers_when_given_no_place(fgvc, trained, table):
+    status, out, _ = fgvc("predict RUN PHOTOS gone.jpg")
+    *lines, last = out.splitlines()
+    expected = fgvc_fast.load(trained.run_folder).predict(table.parent / "photos" / "test")
+    assert status == 0 and last.startswith("gone.jpg: ")
+    for line, row in zip(lines, expected.itertuples(), strict=True):
+        assert line.startswith(f"{row.path}: {row.label} ({row.confidence:.0%}")
+
+
 def test_predict_fails_when_no_photo_could_be_read(fgvc):
     status, _, err = fgvc("predict RUN gone.jpg lost.jpg --out found.csv")
     assert status == 1 and "No photo could be read. The first of 2 is gone.jpg: missing file" in err
@@ -170,7 +179,6 @@ def test_datasets_lists_the_catalog(fgvc):
         ("predict RUN PHOTOS --out empty", "empty is a folder"),
         ("predict RUN PHOTOS --out .", ". is a folder"),
         ("predict RUN PHOTOS --out note.txt/found.csv", "found.csv could not be written"),
-        ("predict RUN PHOTOS", "--out TABLE, --sort-into FOLDER"),
         ("predict RUN PHOTOS --out found.json", "End it in .csv"),
         ("predict RUN PHOTOS --out found.csv --sheet 2", "--sheet is for a table"),
         ("predict RUN PHOTOS --out found.csv --pool-by visit", "--pool-by is 'visit'"),

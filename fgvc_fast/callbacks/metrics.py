@@ -36,8 +36,8 @@ class BranchAccuracy(_Share):
         return self.branch or "accuracy"
 
     def accumulate(self, learn: Learner) -> None:
-        logits = learn.views.logits.get(self.branch) if self.branch else learn.pred
-        if logits is not None:
+        if not self.branch or self.branch in learn.views.logits:
+            logits = learn.network.output(learn.views, self.branch) if self.branch else learn.pred
             self.hits.append((logits.argmax(-1).view(len(learn.y), -1) == learn.y[:, None]).flatten())
 
 

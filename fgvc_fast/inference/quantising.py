@@ -35,12 +35,8 @@ class _Rewriter:
         # The exporter renames weights and folds BatchNorm into kernels, so they are known by content and by shape.
         self.matrices = {_mark(layer.weight.numpy().T) for layer in layers if isinstance(layer, nn.Linear)}
         self.kernels = {tuple(layer.weight.shape) for layer in layers if isinstance(layer, nn.Conv2d)}
-        self.by_head = {
-            _mark(weight.numpy())
-            for layer in layers
-            if isinstance(layer, ClassAttention)
-            for weight in (layer.keys, layer.values)
-        }
+        readers = [layer for layer in layers if isinstance(layer, ClassAttention)]
+        self.of_one_token = {_mark(weight.numpy()) for reader in readers for weight in reader.parameters()}
         self.constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
         self.added: dict[str, np.ndarray] = {"int8.tiny": np.array(1e-12, np.float32), "int8.last": np.array([-1])}
         self.normalised = {node.output[0] for node in graph.node if node.op_type == "LayerNormalization"}
@@ -49,12 +45,12 @@ class _Rewriter:
     def __call__(self, node: NodeProto) -> Iterator[NodeProto]:
         if node.op_type == "Transpose" and node.input[0] in self.constants:
             self.constants[node.output[0]] = self.constants[node.input[0]].transpose(node.attribute[0].ints)
-        weight = self.constants.get(node.input[1]) if node.op_type in ("MatMul", "Conv") else None
+        weight = self.constants.get(node.input[1]) if node.op_type in ("MatMul", "Gemm", "Conv") else None
         if weight is not None and node.op_type == "MatMul" and _mark(weight) in self.matrices:
             yield from self._product(node, *self._stored(weight, (0,), LEVELS))
         elif weight is not None and node.op_type == "Conv" and weight.shape in self.kernels:
             yield from self._in_float(node, *self._stored(weight, (1, 2, 3), 127))
-        elif weight is not None and _mark(weight) in self.by_head:
+        elif weight is not None and _mark(weight) in self.of_one_token:
             yield from self._in_float(node, *self._stored(weight, (1,), 127))
         else:
             yield node

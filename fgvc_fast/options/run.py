@@ -15,7 +15,8 @@ class ComputeOptions:
     device: str | None = option(None, "cpu, cuda, cuda:N or mps; a GPU if there is one")
     precision: str = option(
         "auto",
-        "number format of the backbone; auto is half precision on a GPU, and for training on a CPU with native bf16",
+        "number format of the backbone; auto is half precision on a GPU and to train on a CPU with native bf16, and "
+        "follows --predict-int8",
         choices=("auto", "fp32", "fp16", "bf16"),
     )
     graphs: bool = option(True, "replay passes as CUDA graphs on a GPU")

@@ -21,8 +21,8 @@ def half_type(precision: str, device: torch.device, training: bool, learning_nor
     """The type that a backbone autocasts to, or None for fp32.
 
     "auto" is bf16 where the hardware has it natively and fp16 on older GPUs. BatchNorm that is learning statistics
-    takes fp16 on any GPU, because torch gives only that to cuDNN's faster kernels. A CPU predicts in fp32 unless
-    asked, so that a model gives the same answers on every CPU and in ONNX.
+    takes fp16 on any GPU, because torch gives only that to cuDNN's faster kernels. A CPU scores and predicts in
+    fp32 unless the caller or the recipe asks, so that a model gives the same answers on every CPU and in ONNX.
     """
     if precision == "auto" and device.type == "cuda":
         precision = "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 and not learning_norms else "fp16"

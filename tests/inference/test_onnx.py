@@ -117,9 +117,12 @@ def test_int8_is_smaller_and_close(kind, token_pass, trained, exported, table, t
     onnx.checker.check_model(file)
     layers = [layer for part in model.predictor.network.pretrained_parts() for layer in part.modules()]
     weights = sum(layer.weight.numel() for layer in layers if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d))
+    weights += sum(layer.keys.numel() + layer.values.numel() for layer in layers if isinstance(layer, ClassAttention))
     tensors = onnx.load(file).graph.initializer
     small = sum(np.prod(tensor.dims) for tensor in tensors if tensor.data_type == onnx.TensorProto.INT8)
-    assert 0.7 * weights < small <= weights and exact.stat().st_size - file.stat().st_size > 2.5 * small
+    assert (
+        0.9 if kind == "vit" else 0.7
+    ) * weights < small <= weights and exact.stat().st_size - file.stat().st_size > 2.5 * small
     pixels = np.stack([read_view(path, model.saved.source_side).pixels for path in photos_beside(table)])
     first, second = (
         onnxruntime.InferenceSession(graph).run(["embedding"], {"pixels": pixels})[0] for graph in (exact, file)

@@ -129,3 +129,17 @@ def test_a_short_budget_gives_the_frozen_model_and_a_cnn_is_refused(table, tmp_p
     assert "--minutes leaves no time for it" in capsys.readouterr().err
     with pytest.raises(InputError, match="need a plain ViT"):
         tiny_run(table, tmp_path / "cnn", preset="cpu")
+
+
+def test_an_epochs_row_shows_no_pcp_of_tokens_and_one_accuracy_for_the_deciding_branch(table, tmp_path):
+    learn = run_judged(table, tmp_path, True)
+    learn.network.log_prior[0] += 500
+    scores = dict(
+        zip(
+            [metric.name for metric in learn.metrics],
+            learn.validate(dl=learn.dls.test_dl(learn.dls.train.items, with_labels=True))[1:],
+            strict=True,
+        )
+    )
+    assert scores["object"] == scores["accuracy"] == scores["raw"] and scores["pcp"] is not None
+    assert learn.history and not any("pcp" in row for row in learn.history)
