@@ -58,7 +58,7 @@ class _Rewriter:
     def _stored(self, weight: np.ndarray, axes: tuple[int, ...], levels: int) -> tuple[str, str]:
         """The names of a weight's integers, and of its scale for each output channel."""
         name = self.names.setdefault(_mark(weight), f"int8.{len(self.names)}")
-        scale = np.abs(weight).max(axes, keepdims=weight.ndim > 2).clip(min=1e-12) / levels
+        scale = np.abs(weight).max(axes, keepdims=axes != (0,)).clip(min=1e-12) / levels
         self.added |= {name: np.round(weight / scale).astype(np.int8), f"{name}.scale": scale}
         return name, f"{name}.scale"
 

@@ -68,9 +68,9 @@ def train(learn: "FgvcLearner", extractor: Extractor, call: Call) -> Outcome:
 
 
 def _fit_head_alone(learn: "FgvcLearner", extractor: Extractor, call: Call) -> Outcome:
-    photos = [*learn.dls.train.items, *learn.dls.valid.items]
-    seconds = planning.seconds_per_photo(extractor, extractor.missing(photos))
-    _plan(learn, call, learn.dls.train.n, planning.Costs(seconds * len(extractor.missing(photos))))
+    train, valid = learn.dls.train.items, stages.predicting(learn, extractor).missing(learn.dls.valid.items)
+    seconds = planning.seconds_per_photo(extractor, extractor.missing(train))
+    _plan(learn, call, len(train), planning.Costs(seconds * (len(extractor.missing(train)) + len(valid))))
     _frozen_stage(learn, extractor, steps_follow=False)
     stages.record_fitting(learn, tuned=False)
     return Outcome(extractor)

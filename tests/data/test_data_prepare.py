@@ -181,7 +181,9 @@ def test_boxes_are_in_the_pixels_that_a_viewer_shows(fractions):
         rows.append(
             (f"{orientation}.png", orientation % 2, *np.divide(shown.getbbox(), shown.size * 2 if fractions else 1))
         )
-    for row in prepare(pd.DataFrame(rows, columns=["f", "label", "x0", "y0", "x1", "y1"])).table.itertuples():
+    table = prepare(pd.DataFrame(rows, columns=["f", "label", "x0", "y0", "x1", "y1"]), make_split=False).table
+    assert len(table) == 8
+    for row in table.itertuples():
         y, x = np.nonzero(read_view(row.path, 80).pixels[..., 0] > 127)
         assert np.allclose(
             np.array([row.x0, row.y0, row.x1, row.y1]) * 80, [x.min(), y.min(), x.max() + 1, y.max() + 1]

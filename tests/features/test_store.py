@@ -136,7 +136,7 @@ class Darken(Callback):
 def test_the_refit_reads_what_a_users_own_step_gives(table, own):
     from fgvc_fast.heads.discriminant import fit_classifier
 
-    learn, embeddings = tiny_learner(table, **own), []
+    learn, embeddings = tiny_learner(table, precision="fp32", **own), []
     learn.fine_tune(1)
     loader = learn.dls.test_dl(learn.dls.train.items, with_labels=True)
     labels = learn.get_preds(dl=loader, cbs=[Callback(after_batch=lambda cb: embeddings.append(cb.views.embedding))])[1]

@@ -18,6 +18,7 @@ import fgvc_fast
 from fgvc_fast import InputError, export_onnx, fine_tune, load
 from fgvc_fast.cli import main
 from fgvc_fast.data.images import read_view
+from fgvc_fast.nn.class_attention import ClassAttention
 
 
 def photos_beside(table):

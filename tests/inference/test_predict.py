@@ -115,7 +115,7 @@ def test_a_stream_reads_little_beyond_what_it_has_given(model, paths, monkeypatc
     monkeypatch.setattr("fgvc_fast.inference.predicting.ROWS_A_FRAME", 8)
     taken = itertools.count()
     first = next(model.stream(path for path, _ in zip(itertools.cycle(paths), taken)))
-    assert first.path.tolist() == paths * 2 and next(taken) < 40
+    assert first.path.tolist() == paths * 2 and next(taken) < 5 * model.batch_size
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -129,6 +129,7 @@ def test_in_training_the_labels_teach_both_modules_and_no_crop_loses_the_object(
 
 def test_gradient_steps_raise_accuracy(scenes, tmp_path):
     settings = {"preset": "plain", "size": 64, "min_crop": 1, "frozen_groups": 0, "batch_norm": "shared", "lr": 0.01}
+    settings |= {"precision": "fp32"}
     tiny_run(scenes, tmp_path / "frozen", epochs=0, **settings)
     tiny_run(
         scenes, tmp_path / "tuned", epochs=8, warm_start=False, refit=False, backbone_lr=0.5, layer_decay=1, **settings
