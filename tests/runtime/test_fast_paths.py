@@ -74,7 +74,9 @@ def test_a_callers_own_autocast_wins():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("preset", "backbone"), [("best", "test_vit"), ("mmal", "test_resnet")])
-def test_a_compiled_backbone_trains_and_predicts_as_a_plain_one(table, tmp_path, preset, backbone):
+def test_a_compiled_backbone_trains_and_predicts_as_a_plain_one(table, tmp_path, preset, backbone, monkeypatch):
+    windows = torch.tensor([0.25, 0.25, 0.75, 0.75]).expand(7, 4)  # rounding can decide between two of APPM's own
+    monkeypatch.setattr("fgvc_fast.nn.appm.APPM.forward", lambda _, saliency: windows.expand(len(saliency), 7, 4))
     options = {"preset": preset, "backbone": backbone, "precision": "fp32", "optimizer": "sgd", "size": 64}
     options |= {"warm_start": False, "refit": False, "parts": 1}
     torch.compiler.reset()
