@@ -46,13 +46,10 @@ class Batch:
     def __len__(self) -> int:
         return len(self.items)
 
-    def __getitem__(self, rows: slice) -> "Batch":
-        return Batch(self.items[rows], self.views[rows], self.pixels[rows])
-
-    def take(self, rows: list[int]) -> "Batch":
-        """Those items."""
-        views = [self.views[row] for row in rows] if self.views else []
-        return Batch([self.items[row] for row in rows], views, self.pixels[rows])
+    def __getitem__(self, rows: slice | list[int]) -> "Batch":
+        chosen = range(len(self))[rows] if isinstance(rows, slice) else rows
+        views = [self.views[row] for row in chosen] if self.views else []
+        return Batch([self.items[row] for row in chosen], views, self.pixels[rows])
 
     def closeups(
         self,

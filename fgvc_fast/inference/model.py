@@ -99,7 +99,7 @@ class Model:
             return found
         tried = found.probabilities.clone()
         if rows := first.close_calls(tried):
-            close = batch.take(rows)
+            close = batch[rows]
             with executing(self.execution):
                 for column, exact in zip(found, self.predictor(close.pixels, close.closeups(photo_of)), strict=True):
                     column[rows] = exact

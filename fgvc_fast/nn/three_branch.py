@@ -57,9 +57,9 @@ class ThreeBranch(Network):
         """The localiser's readout, if it has one."""
         return self.localiser.readout if isinstance(self.localiser, CAOLM) else None
 
-    def closed_form_parts(self) -> nn.ModuleList:
+    def closed_form_parts(self) -> nn.ModuleDict:
         """What is fitted to the pretrained backbone's features, and takes no gradient step."""
-        return nn.ModuleList(filter(None, [self.readout, self.vlad]))
+        return nn.ModuleDict({name: part for name in ("readout", "vlad") if (part := getattr(self, name))})
 
     def follow(self, choice: Choice) -> None:
         super().follow(choice)

@@ -19,7 +19,7 @@ from fgvc_fast.runtime.onednn import AVAILABLE, USUAL_ROWS
 HEADROOM = 1.1  # photos reach further than the generated images
 SMOOTHING = 0.6  # the share of a channel's range that moves into the weights
 WIDEST_HIDDEN = 12  # a layer whose hidden values reach beyond this has outliers, and its second product stays in float
-TOLERANCE = 0.3  # of the features' length on the generated images; rounding costs about a tenth
+TOLERANCE = 0.3  # of the features' length on the generated images
 _LEAST_GELU = -0.17
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fgvc_fast.runtime.execution import current_execution
+from fgvc_fast.runtime.precision import autocast_type
 
 MOST_TOKENS = 1100  # beyond this, the attention weights that `_attention` keeps for backward would take gigabytes
 CACHED_WEIGHTS = 1_500_000  # attention weights that the processor's cache holds
@@ -66,7 +67,7 @@ class _OneDnn(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         if func is F.linear and _suits_linear(args, kwargs):
-            dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else args[0].dtype
+            dtype = autocast_type(args[0].device) or args[0].dtype
             if linear_gains(dtype):
                 return _linear(dtype, *args)
         if func is F.scaled_dot_product_attention and _suits_attention(args, kwargs):

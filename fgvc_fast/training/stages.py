@@ -35,7 +35,7 @@ def free_memory() -> None:
 def find_objects(learn: "FgvcLearner", extractor: Extractor, *, may_recall: bool) -> Extractor:
     """Fit the localiser and the codewords, unless that has been done. Gives the extractor for the steps then active."""
     network = learn.network
-    if not isinstance(network, ThreeBranch) or all(part.fitted for part in network.closed_form_parts()):
+    if not isinstance(network, ThreeBranch) or all(part.fitted for part in network.closed_form_parts().values()):
         return extractor
     if network.readout and not network.readout.fitted:
         may_skip = not extractor.steps.custom and not network.token_pass

@@ -114,8 +114,8 @@ def test_mistaken_inputs_are_named(model, paths, tmp_path):
 def test_a_stream_reads_little_beyond_what_it_has_given(model, paths, monkeypatch):
     monkeypatch.setattr("fgvc_fast.inference.predicting.ROWS_A_FRAME", 8)
     taken = itertools.count()
-    first = next(model.stream(path for path, _ in zip(itertools.cycle(paths), taken)))
-    assert first.path.tolist() == paths * 2 and next(taken) < 5 * model.batch_size
+    first = next(model.stream((path for path, _ in zip(itertools.cycle(paths), taken)), batch_size=8))
+    assert first.path.tolist() == paths * 2 and next(taken) < 40
 
 
 @pytest.mark.parametrize("seed", range(3))
