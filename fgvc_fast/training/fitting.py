@@ -133,19 +133,21 @@ def _tune(learn: "FgvcLearner", extractor: Extractor, call: Call) -> Outcome:
 def _tune_on_tokens(learn: "FgvcLearner", extractor: Extractor, call: Call) -> Outcome:
     """Keeps the tuning only if it beats the frozen model on validation photos."""
     network, plain = learn.network, replace(extractor, keep_tokens=False)
+    scoring = stages.predicting(learn, extractor)  # so that the validation photos' one pass also gives the final score
     if call.checkpoint and not learn.start:
         network.backbone_loaded()  # the frozen model is needed again, for the comparison
     photos, others = sample(learn.dls.train.items, tokens.MOST_PHOTOS), sample(learn.dls.valid.items, tokens.MOST_VALID)
     plan = _plan_on_tokens(learn, extractor, call, photos, others)
     train = tokens.Stored(photos, extractor.features(photos, "Frozen features"))
-    valid = tokens.Stored(others, extractor.features(others, "Validating"))
+    valid = tokens.Stored(others, stages.predicting(learn, extractor, keep_tokens=True).features(others, "Validating"))
     _fit_blend(learn, train.extracted, photos)
     rows = stages.calibration_rows(learn, others)
     labels = head.class_indices(others, list(learn.dls.vocab), rows.device)[rows]
 
     def mistakes_after_refit(train: tokens.Stored, valid: tokens.Stored) -> int:
         plain.remember(*train)
-        plain.remember(*valid)
+        plain.remember(*valid)  # for `review`
+        scoring.remember(*valid)
         if _may_refit(learn) or stages.earlier_bank(learn):
             head.fit_head(network, True, stages.to_bank(learn, plain, train.extracted, photos))
         return int((head.predict_logits(plain, valid.extracted).argmax(1).cpu()[rows] != labels).sum())
@@ -161,7 +163,7 @@ def _tune_on_tokens(learn: "FgvcLearner", extractor: Extractor, call: Call) -> O
             stop = _take_steps(learn, call, plan)
         if stop:
             return Outcome(plain, stop)
-        after = mistakes_after_refit(tokens.finish_tokens(plain, train), tokens.finish_tokens(plain, valid))
+        after = mistakes_after_refit(tokens.finish_tokens(plain, train), tokens.finish_tokens(scoring, valid))
         refitted, fate = after < before, "kept" if after < before else "dropped"
         say(f"Tuning is {fate}: of {len(labels)} validation photos it gets {after} wrong, the frozen model {before}.")
     else:
@@ -178,16 +180,18 @@ def _tune_on_tokens(learn: "FgvcLearner", extractor: Extractor, call: Call) -> O
 def _plan_on_tokens(
     learn: "FgvcLearner", extractor: Extractor, call: Call, photos: Sequence[Photo], valid: Sequence[Photo]
 ) -> Plan:
-    missing, few = extractor.missing([*photos, *valid]), photos[: learn.dls.train.bs]
+    scoring, few = stages.predicting(learn, extractor, keep_tokens=True), photos[: learn.dls.train.bs]
+    missing, unscored = extractor.missing(photos), scoring.missing(valid)
     unsampled = learn.dls.train.n + learn.dls.valid.n - len(photos) - len(valid)
-    photo = planning.seconds_per_photo(extractor, missing)
+    photo = planning.seconds_per_photo(extractor, missing) or planning.seconds_per_photo(scoring, unscored)
     if unsampled and not photo:
         photo = planning.seconds_per_photo(replace(extractor, stored=False), photos[:8])
     batch = tokens.Stored(few, extractor.features(few, "Timing"))
     with tokens.on_tokens(learn, batch, batch):
         step = planning.dry_run(learn)
     finishing = step / 2 / len(few)  # a photo's pass through the tuned blocks
-    passes = photo * (len(extractor.missing(missing)) + unsampled) + finishing * (len(photos) + len(valid))
+    passes = photo * (len(extractor.missing(missing)) + len(scoring.missing(unscored)) + unsampled)
+    passes += finishing * (len(photos) + len(valid))
     return _plan(
         learn, call, len(photos), planning.Costs(passes, step + finishing * len(valid) * len(few) / len(photos))
     )

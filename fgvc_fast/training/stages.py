@@ -104,9 +104,9 @@ def record_fitting(learn: "FgvcLearner", *, tuned: bool) -> None:
     learn.tuned = learn.tuned or tuned
 
 
-def predicting(learn: "FgvcLearner", extractor: Extractor) -> Extractor:
+def predicting(learn: "FgvcLearner", extractor: Extractor, *, keep_tokens: bool = False) -> Extractor:
     """The same steps in the precision of prediction, so that `evaluate` finds their features stored."""
-    return replace(extractor, execution=Execution(learn._half_type(fitting=False)), keep_tokens=False)
+    return replace(extractor, execution=Execution(learn._half_type(fitting=False)), keep_tokens=keep_tokens)
 
 
 def calibration_rows(learn: "FgvcLearner", photos: Sequence[Photo]) -> torch.Tensor:
