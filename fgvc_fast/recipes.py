@@ -166,9 +166,9 @@ PRESETS = {
     "fast": Recipe(backbone=_VIT_S),
     "cpu": Recipe(
         backbone=_VIT_S,
-        size=224,
+        size=252,
         parts=0,
-        object_tokens=0.67,
+        object_tokens=0.53,
         tuned_blocks=4,
         codewords=64,
         predict_int8=True,

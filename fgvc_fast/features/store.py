@@ -11,7 +11,7 @@ from torch import Tensor
 from fgvc_fast.data.cache import READER_VERSION, VIEW_SHARE, DiskCache
 from fgvc_fast.data.photo import Photo
 
-STEPS_VERSION = 3  # raise it whenever the same weights and settings give other features
+STEPS_VERSION = 4  # raise it whenever the same weights and settings give other features
 
 
 def checksum(tensors: Iterable[Tensor], *settings: object) -> str:

@@ -29,12 +29,13 @@ class ClassAttention(nn.Module):
         self.project = copy.deepcopy(nn.Sequential(attention.norm, attention.proj, block.ls1))
         self.mlp = copy.deepcopy(nn.Sequential(block.norm2, block.mlp, block.ls2))
 
-    def forward(self, first: Tensor, others: Tensor) -> Tensor:
-        """The class token (B, D) after attending to itself and `others` (B, T, D)."""
+    def forward(self, first: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
+        """The class token (B, D) after attending to itself and `others` (B, T, D), and its attention (B, T) to them."""
         tokens = self.norm(torch.cat([first[:, None], others], 1))
         queries = self.query(tokens[:, 0]).unflatten(1, (len(self.keys), -1)) * self.scale
         logits = (queries.transpose(0, 1) @ self.keys).transpose(0, 1) @ tokens.mT  # B, heads, 1 + T
-        pooled = logits.softmax(2) @ tokens
+        attention = logits.softmax(2)
+        pooled = attention @ tokens
         mixed = (pooled.transpose(0, 1) @ self.values).transpose(0, 1).flatten(1) + self.value_bias
         first = first + self.project(mixed)
-        return first + self.mlp(first)
+        return first + self.mlp(first), attention[..., 1:].float().mean(1)

@@ -141,8 +141,8 @@ class ThreeBranch(Network):
     def see_tokens(self, views: Views, tokens: Tensor, saliency: Tensor | None = None) -> None:
         """The rest of `see_object`, from the tokens that enter the tuned blocks."""
         assert self.token_pass is not None
-        views.tokens, pooled = tokens, self.token_pass.leave(self.backbone, tokens)
-        views.code = self.vlad(self.token_pass.patches(self.backbone, tokens)) if self.vlad else None
+        pooled, patches, attention = self.token_pass.leave(self.backbone, tokens)
+        views.tokens, views.code = tokens, self.vlad(patches, attention) if self.vlad else None
         nothing = pooled.new_empty(0)
         self._decide(views, Features(pooled, nothing, views.raw.saliency if saliency is None else saliency, nothing))
 

@@ -1,8 +1,10 @@
 """A cheap object pass for a ViT: only the object's tokens go through, and the class token has blocks of its own."""
 
 import copy
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from timm.layers import Attention
 from timm.models import VisionTransformer
 from timm.models.vision_transformer import Block
@@ -11,6 +13,29 @@ from torch import Tensor, nn
 from fgvc_fast.errors import InputError
 from fgvc_fast.nn.backbone import Backbone
 from fgvc_fast.nn.class_attention import ClassAttention
+
+DETAIL_WEIGHT = 0.5  # of a cell's edges in its rank, beside the localiser's score
+_FLAT = 0.005  # a mean step between pixels that is only noise
+
+
+class Summary(NamedTuple):
+    """What the class token made of an object's tokens."""
+
+    pooled: Tensor  # B, D
+    patches: Tensor  # B, T, D: before the last two blocks, which trade detail for context
+    attention: Tensor  # B, T: the class token's to each patch, in the last tuned block; even without one
+
+
+def rank_cells(images: Tensor, scores: Tensor) -> Tensor:
+    """How much each cell (B, H * W) of views (B, 3, S, S) is worth a token, given the localiser's scores (B, H, W).
+
+    The localiser's map is coarse. Edges keep what it blurs away, such as a beak or an aerial, ahead of plain sky.
+    """
+    grey = images.mean(1, keepdim=True)
+    steps = F.pad(grey.diff(dim=3).abs(), (0, 1)) + F.pad(grey.diff(dim=2).abs(), (0, 0, 0, 1))
+    edges = (F.avg_pool2d(steps, images.shape[3] // scores.shape[2]) + _FLAT).log()
+    located, detailed = (F.layer_norm(cells.flatten(1), [scores[0].numel()]) for cells in (scores, edges))
+    return located + DETAIL_WEIGHT * detailed
 
 
 def _pick(tokens: Tensor, prefix: int, scores: Tensor, share: float) -> Tensor:
@@ -56,26 +81,23 @@ class TokenPass(nn.Module):
     def enter(self, backbone: Backbone, images: Tensor, scores: Tensor | None) -> Tensor:
         """The tokens (B, L, T, D) of views as they enter each of the L tuned blocks; without any, as they end.
 
-        `scores` (B, H, W) ranks the views' cells; without it, all are kept.
+        `scores` (B, H, W) is the localiser's map of the views; without it, all cells are kept.
         """
         net = backbone.net
         with backbone.computing(images.device):
             tokens = net._pos_embed(net.patch_embed(backbone.normalise(images)))
             if scores is not None and self.share < 1:
-                tokens = _pick(tokens, net.num_prefix_tokens, scores.flatten(1), self.share)
+                tokens = _pick(tokens, net.num_prefix_tokens, rank_cells(images, scores), self.share)
             entering = [net.blocks[: self.split](net.norm_pre(tokens))]
             for block in net.blocks[self.split : -1]:
                 entering.append(block(entering[-1]))
         return torch.stack(entering, 1)
 
-    def patches(self, backbone: Backbone, tokens: Tensor) -> Tensor:
-        """Of `enter`'s tokens, the patches (B, T, D) before the last two blocks, which trade detail for context."""
-        return tokens[:, max(0, tokens.shape[1] - 2), backbone.net.num_prefix_tokens :]
-
-    def leave(self, backbone: Backbone, tokens: Tensor) -> Tensor:
-        """Their pooled features (B, D)."""
-        first = tokens[:, 0, 0].float()
+    def leave(self, backbone: Backbone, tokens: Tensor) -> Summary:
+        """The rest of the pass, from `enter`'s tokens."""
+        first, prefix = tokens[:, 0, 0].float(), backbone.net.num_prefix_tokens
+        patches, attention = tokens[:, max(0, tokens.shape[1] - 2), prefix:], torch.ones_like(tokens[:, 0, 1:, 0])
         with backbone.computing(tokens.device):
             for reader, entering in zip(self.readers, tokens.unbind(1), strict=False):
-                first = reader(first, entering[:, 1:])
-            return self.norm(first).float()
+                first, attention = reader(first, entering[:, 1:])
+            return Summary(self.norm(first).float(), patches, attention[:, prefix - 1 :].float())

@@ -19,6 +19,7 @@ from fgvc_fast.nn.seeds import salient_cells
 from fgvc_fast.nn.three_branch import ThreeBranch
 from fgvc_fast.progress import say
 from fgvc_fast.recipes import Recipe
+from fgvc_fast.runtime.execution import executing
 from fgvc_fast.training.choosing import choice_sample, choose, tell
 from fgvc_fast.training.tokens import Stored, finish_tokens
 
@@ -74,9 +75,10 @@ def fit_codewords(extractor: Extractor, network: ThreeBranch, train: Sequence[Ph
         return
     photos = choice_sample(train)
     seen = Stored(photos, replace(extractor, keep_tokens=True).features(photos, "Finding the parts"))
-    patches = network.token_pass.patches(network.backbone, seen.extracted.tokens)
-    _, pooled = network.by_view(seen.extracted.features)
-    network.vlad.fit(patches.to(extractor.device), pooled.to(extractor.device))
+    with torch.no_grad(), executing(extractor.execution):
+        batches = seen.extracted.tokens.split(extractor.batch_size)
+        summaries = [network.token_pass.leave(network.backbone, batch.to(extractor.device)) for batch in batches]
+    network.vlad.fit(*map(torch.cat, zip(*summaries, strict=True)))
     extractor.remember(*finish_tokens(extractor, seen))
 
 
