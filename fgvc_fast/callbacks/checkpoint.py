@@ -12,6 +12,7 @@ from fastai.callback.fp16 import MixedPrecision
 from fgvc_fast.callbacks.schedule import Schedule
 from fgvc_fast.files import replacing
 from fgvc_fast.inference.format import FORMAT
+from fgvc_fast.inference.format2 import added_buffers
 from fgvc_fast.progress import say
 
 MOST_TIME_SHARE = 0.05  # on a slow disk, checkpoints are spaced out until they cost no more than this
@@ -79,11 +80,11 @@ class Restore(Callback):
 
     def before_fit(self) -> None:
         saved, self.saved = self.saved, {}
-        prior = {"log_prior": self.network.log_prior.clone()}  # format 2 lacks it
+        added = {name: self.network.get_buffer(name).clone() for name in added_buffers(0)}  # format 2 lacks them
         if saved["teacher"] and hasattr(self.learn, "hold_localiser"):
-            self.network.load_state_dict(prior | saved["teacher"])
+            self.network.load_state_dict(added | saved["teacher"])
             self.hold_localiser.copy_network()
-        self.network.load_state_dict(prior | saved["network"])
+        self.network.load_state_dict(added | saved["network"])
         self.opt.load_state_dict(saved["optimizer"])
         self.learn.history = saved["history"]
         if saved["scaler"] and getattr(self.learn, "scaler", None):

@@ -50,7 +50,7 @@ class Steps:
 def features_key(network: Network, crops: bool, side: int) -> str:
     """A name for all in a network that decides its features of source views of `side`."""
     later = {id(value) for layer in network.head(crops) for value in layer.state_dict(keep_vars=True).values()}
-    later |= {id(network.temperature), id(network.log_prior)}
+    later |= {id(network.temperature), id(network.log_prior), id(network.shrinkage)}
     state = (network if crops else network.backbone).state_dict(keep_vars=True)
     settings = network.backbone.public_name, network.backbone.config, network.settings(crops), crops, side
     return checksum((value for value in state.values() if id(value) not in later), settings)

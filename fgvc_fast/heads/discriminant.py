@@ -30,6 +30,7 @@ class Classifier(NamedTuple):
     bias: Tensor
     log_prior: Tensor
     out_of_fold_accuracy: float  # of a few thousand rows at most; NaN if none can be judged
+    shrinkage: float
 
 
 class OutOfFold(NamedTuple):
@@ -107,7 +108,7 @@ def _trial(features: Tensor, labels: Tensor, log_prior: Tensor, folds: list[Fold
     return Tuning(shrinkage, noise, temperature, loss, logits / temperature + log_prior, truth)
 
 
-def tune(span: Span, labels: Tensor, log_prior: Tensor, folds: list[Fold]) -> Tuning:
+def tune(span: Span, labels: Tensor, log_prior: Tensor, folds: list[Fold], least_shrinkage: float = 0) -> Tuning:
     """The settings of least out-of-fold Brier score, on a sample of the folds' rows."""
     # A fold with one class has nothing to decide, and one with no spread within a class has logits of another scale.
     folds = [(moments, held) for moments, held in folds if moments.counts.sum() > moments.seen.sum() > 1]
@@ -115,20 +116,27 @@ def tune(span: Span, labels: Tensor, log_prior: Tensor, folds: list[Fold]) -> Tu
         return Tuning(SHRINKAGES[-1], 0, span.width**0.5, 0, log_prior.expand(0, -1), labels[:0])
     count = max(500, min(TUNING_ROWS, TUNING_LOGITS // len(log_prior))) // FOLDS
     samples = [(moments, evenly(held, count)) for moments, held in folds]
-    trials = (_trial(span.coordinates, labels, log_prior, samples, each) for each in SHRINKAGES)
+    shrinkages = sorted({max(each, least_shrinkage) for each in SHRINKAGES})
+    trials = (_trial(span.coordinates, labels, log_prior, samples, each) for each in shrinkages)
     return min(trials, key=lambda trial: trial.loss)
 
 
-def fit_classifier(features: Tensor, labels: Tensor, num_classes: int, units: Tensor) -> Classifier:
-    """A linear classifier for `features` (N, D), calibrated out of fold. A class without rows is never predicted."""
+def fit_classifier(
+    features: Tensor, labels: Tensor, num_classes: int, units: Tensor, least_shrinkage: float = 0
+) -> Classifier:
+    """A linear classifier for `features` (N, D), calibrated out of fold. A class without rows is never predicted.
+
+    Features that were tuned on these rows look clean even out of fold, and would be given too little shrinkage for new
+    photos. For them, `least_shrinkage` is what they took before the tuning.
+    """
     rows, log_prior = canonical_order(features, labels, units), log_shares(labels, num_classes)
     span = Span(features, rows)
-    tuning = tune(span, labels, log_prior, folds_of(span, labels, num_classes, units, rows))
+    tuning = tune(span, labels, log_prior, folds_of(span, labels, num_classes, units, rows), least_shrinkage)
     weight, bias = tuning.classifier(Moments(span.coordinates, labels, num_classes, rows, span.width))
     if len(tuning.labels):  # a small sample of the rows must not be mistaken for the class shares
         bias += fit_offsets(tuning.logits, tuning.labels, OFFSET_SPREAD * (len(tuning.labels) / len(labels)) ** 0.5)
     accuracy = float((tuning.logits.argmax(1) == tuning.labels).float().mean())
-    return Classifier(span.lifted(weight), bias, log_prior, accuracy)
+    return Classifier(span.lifted(weight), bias, log_prior, accuracy, tuning.shrinkage)
 
 
 def fit_smoothed(features: Tensor, labels: Tensor, classes: int, smoothing: float) -> tuple[Tensor, Tensor]:

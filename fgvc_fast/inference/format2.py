@@ -38,9 +38,14 @@ def upgrade_settings(content: dict[str, Any]) -> dict[str, Any]:
     return content | {"choice": None, "closeups": False, "backbone": None, "ranks": {}, "validation": None}
 
 
+def added_buffers(num_classes: int) -> dict[str, Tensor]:
+    """What its network's state lacks. It predicts for equal class shares."""
+    return {"log_prior": torch.zeros(num_classes), "shrinkage": torch.zeros(())}
+
+
 def upgrade_tensors(tensors: dict[str, Tensor], num_classes: int) -> dict[str, Tensor]:
-    """Its tensors under format 3's names. It predicts for equal class shares, and knows photos by checksum alone."""
+    """Its tensors under format 3's names. It knows photos by checksum alone."""
     digests = tensors.pop("fitted").numpy().tobytes().hex(" ", 32).split()
     for name, seen in (("fitted", Seen.from_digests(digests)), ("calibrated", Seen())):
         tensors |= {f"{name}.{key}": torch.tensor(array) for key, array in seen.to_arrays().items()}
-    return tensors | {"network.log_prior": torch.zeros(num_classes)}
+    return tensors | {f"network.{name}": value for name, value in added_buffers(num_classes).items()}

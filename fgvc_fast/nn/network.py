@@ -70,6 +70,7 @@ class Network(nn.Module, ABC):
 
     temperature: Tensor
     log_prior: Tensor
+    shrinkage: Tensor  # that the classifier took on features not yet tuned; 0 if unknown
     branch_weights: dict[str, float]  # every branch, with its loss's weight when it is not the deciding one
     raw_side: int
     choice: Choice | None = None
@@ -81,6 +82,7 @@ class Network(nn.Module, ABC):
         self.backbone = backbone
         self.register_buffer("temperature", torch.ones(()))
         self.register_buffer("log_prior", torch.zeros(classes))
+        self.register_buffer("shrinkage", torch.zeros(()))
 
     @abstractmethod
     def forward(self, source: Tensor, raw: Features | None = None) -> Views:

@@ -126,9 +126,12 @@ def _take_over(network: Network, recipe: Recipe, classes: list[str], earlier: Sa
     if choice and related:
         network.follow(choice)
     adopt(network, classes, earlier)
-    if not related and isinstance(network, ThreeBranch) and network.readout:
+    if related:
+        return choice
+    network.shrinkage.zero_()
+    if isinstance(network, ThreeBranch) and network.readout:
         network.readout.load_state_dict(Readout(network.backbone.num_channels).state_dict())
-    return choice if related else None
+    return None
 
 
 def rebuild_learner(settings: dict[str, Any], tensors: dict[str, torch.Tensor], own: dict[str, Any]) -> FgvcLearner:

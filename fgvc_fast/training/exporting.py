@@ -18,6 +18,7 @@ from fgvc_fast.callbacks.metrics import OWN_METRICS
 from fgvc_fast.errors import InputError
 from fgvc_fast.files import claim
 from fgvc_fast.inference.format import FORMAT, describe
+from fgvc_fast.inference.format2 import added_buffers
 from fgvc_fast.recipes import Recipe
 from fgvc_fast.training.steps import FASTAI_CALLBACKS, OWN_CALLBACKS, users_callbacks, users_localiser
 
@@ -140,4 +141,4 @@ def format_2_parts(old: dict[str, Any]) -> tuple[dict[str, Any], dict[str, torch
         "loss_func": None if "label_smoothing" in vars(old["loss_func"]) else old["loss_func"],
         "opt_func": None,
     }
-    return settings, old["model"].state_dict() | {"log_prior": torch.zeros(len(classes))}, own
+    return settings, old["model"].state_dict() | added_buffers(len(classes)), own

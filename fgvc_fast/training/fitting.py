@@ -87,7 +87,11 @@ def _frozen_stage(learn: "FgvcLearner", extractor: Extractor, *, steps_follow: b
     photos = learn.dls.train.items
     extracted = extractor.features(photos, "Frozen features")
     _fit_blend(learn, extracted, photos)
-    head.fit_head(network, learn.crops, stages.to_bank(learn, extractor, extracted, photos), smoothing)
+    bank = stages.to_bank(learn, extractor, extracted, photos)
+    if not smoothing or learn.recipe.refit:  # which needs this fit's shrinkage
+        stages.fit_discriminant(learn, bank)
+    if smoothing:
+        head.fit_head(network, learn.crops, bank, smoothing)
     if not learn.tuned:
         network.temperature.fill_(1)
 
@@ -124,7 +128,7 @@ def _tune(learn: "FgvcLearner", extractor: Extractor, call: Call) -> Outcome:
             return Outcome(extractor, stop)
     try:
         if refit:
-            head.fit_head(learn.network, learn.crops, stages.training_bank(learn, extractor, "Tuned features"))
+            stages.fit_discriminant(learn, stages.training_bank(learn, extractor, "Tuned features"))
     except KeyboardInterrupt:
         return Outcome(extractor, KeyboardInterrupt())
     return Outcome(extractor, None, refit)
@@ -149,7 +153,7 @@ def _tune_on_tokens(learn: "FgvcLearner", extractor: Extractor, call: Call) -> O
         plain.remember(*valid)  # for `review`
         scoring.remember(*valid)
         if _may_refit(learn) or stages.earlier_bank(learn):
-            head.fit_head(network, True, stages.to_bank(learn, plain, train.extracted, photos))
+            stages.fit_discriminant(learn, stages.to_bank(learn, plain, train.extracted, photos))
         return int((head.predict_logits(plain, valid.extracted).argmax(1).cpu()[rows] != labels).sum())
 
     before = mistakes_after_refit(train, valid)
@@ -172,7 +176,7 @@ def _tune_on_tokens(learn: "FgvcLearner", extractor: Extractor, call: Call) -> O
         network.load_state_dict(frozen)
         learn.tuned = was_tuned
     if len(photos) < learn.dls.train.n and _may_refit(learn):
-        head.fit_head(network, True, stages.training_bank(learn, plain, "The other photos"))
+        stages.fit_discriminant(learn, stages.training_bank(learn, plain, "The other photos"))
     stages.record_fitting(learn, tuned=False)
     return Outcome(plain, None, refitted)
 

@@ -44,16 +44,21 @@ def fit_raw_share(network: ThreeBranch, extracted: Extracted, photos: Sequence[P
 
 
 @torch.no_grad()
-def fit_head(network: Network, crops: bool, bank: Bank, smoothing: float = 0) -> None:
-    """Fit the deciding classifier, calibrated out of fold, or as a start for training with label `smoothing`."""
-    layer, bank = network.deciding_classifier(crops), bank.training
+def fit_head(network: Network, crops: bool, bank: Bank, smoothing: float = 0, least_shrinkage: float = 0) -> float:
+    """Fit the deciding classifier, calibrated out of fold, or as a start for training with label `smoothing`.
+
+    Gives the shrinkage that it chose; 0 for such a start, which chooses none.
+    """
+    layer, bank, shrinkage = network.deciding_classifier(crops), bank.training, 0.0
+    task = bank.embeddings, bank.labels, layer.out_features
     if smoothing:
-        weight, bias = fit_smoothed(bank.embeddings, bank.labels, layer.out_features, smoothing)
+        weight, bias = fit_smoothed(*task, smoothing)
     else:
-        weight, bias, log_prior, _ = fit_classifier(bank.embeddings, bank.labels, layer.out_features, bank.units)
+        weight, bias, log_prior, _, shrinkage = fit_classifier(*task, bank.units, least_shrinkage)
         network.log_prior.copy_(log_prior)
     layer.weight.copy_(weight)
     layer.bias.copy_(bias)
+    return shrinkage
 
 
 def set_log_prior(network: Network, labels: Tensor) -> None:

@@ -97,6 +97,14 @@ def to_bank(learn: "FgvcLearner", extractor: Extractor, extracted: Extracted, ph
     return earlier.updated(bank) if (earlier := earlier_bank(learn)) else bank
 
 
+def fit_discriminant(learn: "FgvcLearner", bank: Bank) -> None:
+    """Fit the classifier. Once the features are tuned, it keeps at least the shrinkage that it took before."""
+    network = learn.network
+    least = float(network.shrinkage) if learn.tuned else 0
+    chosen = head.fit_head(network, learn.crops, bank, least_shrinkage=least)
+    network.shrinkage.fill_(least or chosen)
+
+
 def record_fitting(learn: "FgvcLearner", *, tuned: bool) -> None:
     """Note that the network has now seen the training photos."""
     table = learn.photos.table

@@ -44,6 +44,17 @@ def test_the_discriminant_matches_scikit_learn(shrinkage):
     assert logits.softmax(1).numpy() == pytest.approx(reference.predict_proba(features.double()), abs=2e-3)
 
 
+def test_a_least_shrinkage_keeps_the_classifier_from_trusting_columns_that_learned_the_labels():
+    labels = torch.arange(2200) % 5
+    features = 0.5 * torch.randn(5, 60)[labels] + torch.randn(2200, 60)
+    features[:200, :5] = 0.02 * features[:200, :5] + 0.5 * F.one_hot(labels[:200])  # only on the training rows
+    free, held = (fit_classifier(features[:200], labels[:200], 5, torch.arange(200), least) for least in (0, 3))
+    by_free, by_held = (
+        (F.linear(features[200:], *fitted[:2]).argmax(1) == labels[200:]).float().mean() for fitted in (free, held)
+    )
+    assert free.shrinkage < held.shrinkage == 3 and by_held > by_free + 0.1
+
+
 @pytest.mark.parametrize("copies", [1, 2])
 def test_fitting_in_the_rows_span_gives_the_same_classifiers(copies, monkeypatch):
     features, labels = clusters(240, width=150, apart=0.3)

@@ -216,7 +216,11 @@ def test_epochs_0_changes_only_the_classifier_and_fits_the_training_photos(table
     learn = tiny_learner(table, "plain")
     before = weights_of(learn)
     learn.fine_tune(0)
-    assert set(differing(before, weights_of(learn))) - {"log_prior"} == {"classifier.weight", "classifier.bias"}
+    assert set(differing(before, weights_of(learn))) - {"log_prior"} == {
+        "classifier.weight",
+        "classifier.bias",
+        "shrinkage",
+    }
     probabilities, labels = learn.get_preds(dl=learn.dls.test_dl(learn.dls.train.items, with_labels=True))
     assert (probabilities.argmax(1) == labels).float().mean() > 0.5
 
