@@ -95,15 +95,24 @@ def probe_accuracy(data, _run):
     return {"accuracy": (PROBE.predict(test.path) == test.label).mean()}
 
 
-def prediction(data, run, count=96):
-    """Photos a second on a folder. Where the CPU has bf16: also the probe's in it, and ours with it hidden."""
-    folder, paths = some_test_photos(data, count)
+def prediction(data, run, count=60, rounds=5):
+    """Photos a second on a folder. Where the CPU has bf16: also the probe's in it, and ours with it hidden.
+
+    Each round has other photos, as a user's folders do: the same close calls over and over would sway the audit.
+    """
+    paths = list(rows(data, test=True).path.sample(count * rounds, random_state=0))
+    folders = [folder_of(paths[start::rounds]) for start in range(rounds)]
     model, other = (fgvc_fast.load(run, device="cpu") for _ in range(2))
-    works = {"probe": partial(PROBE.features, paths), "predict": partial(model.predict, folder)}
+
+    def on_each(work, part):
+        waiting = iter(folders)
+        return lambda: work(next(waiting)[part])
+
+    works = {"probe": on_each(PROBE.features, 1), "predict": on_each(model.predict, 0)}
     if HAS_BF16:
-        works["probe_bf16"] = partial(Probe(half=True).features, paths)
-        works["bf16_hidden"] = under(without_bf16(), partial(other.predict, folder))
-    figures = {name: count / spent for name, spent in in_turns(works).items()}
+        works["probe_bf16"] = on_each(Probe(half=True).features, 1)
+        works["bf16_hidden"] = under(without_bf16(), on_each(other.predict, 0))
+    figures = {name: count / spent for name, spent in in_turns(works, rounds).items()}
     return figures | {"ratio": figures["predict"] / figures["probe"]}
 
 
