@@ -23,7 +23,7 @@ class Summary(NamedTuple):
 
     pooled: Tensor  # B, D
     patches: Tensor  # B, T, D: before the last two blocks, which trade detail for context
-    attention: Tensor  # B, T: the class token's to each patch, in the last tuned block; even without one
+    attention: Tensor  # B, T: the class token's to each patch, in the last tuned block; all ones if none is tuned
 
 
 def rank_cells(images: Tensor, scores: Tensor) -> Tensor:

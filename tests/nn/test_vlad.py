@@ -44,7 +44,8 @@ def test_the_code_is_each_parts_shrunk_mean_residual_and_has_its_share_of_the_sp
         point /= point.norm()
         shares = weight * (SHARPNESS * vlad.codewords @ point).softmax(0)[:, None]
         sums, counts = sums + shares * (point - vlad.means), counts + shares
-    code = vlad(tokens, attention)
+    code, order = vlad(tokens, attention), torch.randperm(20)
+    torch.testing.assert_close(vlad(tokens[:, order], attention[:, order]), code, atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(code[0], vlad.scale * (sums / (counts + PRIOR)).flatten(), atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(code.std(0).norm(), WEIGHT * pooled.std(0).norm())
 
